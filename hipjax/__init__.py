@@ -1,0 +1,54 @@
+"""Generative image models with exact log-probabilities, in JAX."""
+
+from hipjax import pyramid, tree
+from hipjax.batch import Batch
+from hipjax.collate import pad
+from hipjax.fitting import fit
+from hipjax.hip.config import Config
+from hipjax.hip.density import (
+    bits_per_dim,
+    log_prob,
+    most_probable_labels,
+    pixel_log_prob,
+    posterior,
+    site_log_prob,
+)
+from hipjax.hip.em import Statistics, e_step, em_step, m_step
+from hipjax.hip.model import Model, rescale
+from hipjax.hip.sampling import sample
+from hipjax.hip.start import init
+from hipjax.io import load, save
+from hipjax.noise import dequantise
+from hipjax.status import Info, Status
+from hipjax.training.loop import History
+
+__version__ = "0.1.0.dev0"
+
+__all__ = [
+    "Batch",
+    "Config",
+    "History",
+    "Info",
+    "Model",
+    "Statistics",
+    "Status",
+    "bits_per_dim",
+    "dequantise",
+    "e_step",
+    "em_step",
+    "fit",
+    "init",
+    "load",
+    "log_prob",
+    "m_step",
+    "most_probable_labels",
+    "pad",
+    "pixel_log_prob",
+    "posterior",
+    "pyramid",
+    "rescale",
+    "sample",
+    "save",
+    "site_log_prob",
+    "tree",
+]

@@ -1,0 +1,74 @@
+"""Work in chunks that suit the back end, also under a user's own `vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+
+from hipjax.numerics import ceil_div
+
+Result = TypeVar("Result")
+
+CPU_CHUNK = 2**20
+"""Floats in a chunk's largest array on a CPU, where intermediates should stay in cache."""
+
+ACCELERATOR_CHUNK = 2**27
+"""The same elsewhere. There, launches are dear, and chunks serve only to bound memory."""
+
+
+def by_backend(run: Callable[[int, int], Result], items: int, floats_per_item: int) -> Result:
+    """Call `run(chunks, items_per_chunk)` with a split that suits the platform being compiled for."""
+    cpu, other = (_split(items, size // floats_per_item) for size in (CPU_CHUNK, ACCELERATOR_CHUNK))
+    if cpu == other:
+        return run(*cpu)
+    return lax.platform_dependent(cpu=lambda: run(*cpu), default=lambda: run(*other))
+
+
+def _split(items: int, limit: int) -> tuple[int, int]:
+    chunks = ceil_div(items, 2 ** (max(limit, 1).bit_length() - 1))
+    size = ceil_div(items, chunks)
+    return chunks, size if size < 8 else 8 * ceil_div(size, 8)  # Whole SIMD vectors.
+
+
+def folding_vmap(function: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]:
+    """Make `vmap` over the data of `function(model, data)` lengthen the batch instead.
+
+    A plain `vmap` would multiply the size of every chunk by that of the mapped axis. All leaves of
+    the data and of the result must have the batch as their first axis.
+    """
+    folded = custom_vmap(function)
+
+    @folded.def_vmap
+    def _(size: int, mapped: list[Any], model: Any, data: Any) -> tuple[Any, Any]:
+        if any(jax.tree.leaves(mapped[0])):
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+            result = jax.vmap(function, axes)(model, data)
+        else:
+            data = jax.tree.map(functools.partial(_fold, size), mapped[1], data)
+            result = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), folded(model, data))
+        return result, jax.tree.map(lambda _: True, result)
+
+    # `custom_vmap` has no reverse-mode derivative, so derivatives are taken of the plain function.
+    differentiable = jax.custom_jvp(lambda model, data: folded(model, data))
+    differentiable.defjvp(functools.partial(_plain_jvp, function), symbolic_zeros=True)
+    return differentiable
+
+
+def _fold(size: int, is_mapped: bool, x: jax.Array) -> jax.Array:
+    return lax.collapse(x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)), 0, 2)
+
+
+def _plain_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """`jax.jvp`, sparing the work for leaves that are not being differentiated."""
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+
+    def of_moving(values: dict[int, jax.Array]) -> Any:
+        return function(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))

@@ -1,0 +1,145 @@
+"""From a user's images to batches of few distinct shapes, since each shape costs a compilation."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hipjax.batch import Batch, as_array, as_weights, check, grid_shape, is_integer
+from hipjax.numerics import ceil_div, on_host
+
+MANY_CHANNELS = 16
+
+
+def collate(data: Batch, channels: int | None) -> Iterator[tuple[np.ndarray | None, Batch]]:
+    """Checked batches, each with its images' places in the list (None if `data` was an array)."""
+    if not is_list(data.images):
+        yield None, check(data, channels)
+        return
+    singles = _singles(data, channels)
+    groups = collections.defaultdict(list)
+    alike = len({single.images.shape for single in singles}) == 1
+    for index, single in enumerate(singles):
+        shape = single.images.shape[:2]
+        groups[shape if alike else canvas(*shape), is_integer(single.images)].append(index)
+    for (shape, _), members in groups.items():
+        count = batch_length(shape, channels, len(members) if alike else None)
+        for start in range(0, len(members), count):
+            indices = members[start : start + count]
+            yield np.array(indices), _assemble([singles[i] for i in indices], count, shape, data)
+
+
+def pad(images: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Stack `[H, W]` or `[H, W, C]` images of any sizes; return the array and its `sizes`.
+
+    >>> padded, sizes = pad([np.ones((2, 5)), np.ones((3, 4))])
+    >>> padded.shape, sizes.tolist()
+    ((2, 3, 5), [[2, 5], [3, 4]])
+    """
+    data = Batch(list(images))
+    singles = _singles(data, infer_channels(data.images, None))
+    sizes = np.array([single.images.shape[:2] for single in singles], np.int32)
+    return _assemble(singles, len(singles), tuple(sizes.max(0)), data).images, sizes
+
+
+def canvas(height: int, width: int) -> tuple[int, int]:
+    """The shape to pad an image to. Empty trees are skipped, so a coarse choice wastes little."""
+
+    def rung(length: int) -> int:
+        power = max(64, 2 ** (length - 1).bit_length())
+        return 3 * power // 4 if power > 1024 and 4 * length <= 3 * power else power
+
+    side = rung(max(height, width))
+    is_strip = side > 512 and 4 * min(height, width) < side
+    return (rung(height), rung(width)) if is_strip else (side, side)
+
+
+def batch_length(shape: tuple[int, ...], channels: int | None, images: int | None) -> int:
+    """Images in a batch: an even split of `images`, or a number that depends on the shape alone."""
+    values = 2**18 if jax.default_backend() == "cpu" else 2**22
+    each = shape[0] * shape[1] * (channels or 1)
+    if images is None:
+        return max(values // each, 1)
+    return ceil_div(images, ceil_div(images, max(8 * values // each, 1)))
+
+
+def infer_channels(images: Any, stated: int | None) -> int | None:
+    """The channels of training images, `[N, H, W(, C)]` or a list; None for no channel axis."""
+    if is_list(images):
+        _refuse_empty(images)
+    shape = (len(images), *np.shape(images[0])) if is_list(images) else as_array(images).shape
+    got = f"a list of {shape[1:]}" if is_list(images) else str(shape)
+    if len(shape) == 3 and stated in (None, 1):
+        return None
+    if len(shape) != 4 or stated not in (None, shape[-1]):
+        expected = "[N, H, W] or [N, H, W, C]" if stated is None else f"[N, H, W, {stated}]"
+        raise ValueError(
+            f"images: expected {expected}, or a list of single images, got {got}. "
+            "For one image, pass [image]."
+        )
+    _, height, width, channels = shape
+    if stated is None and channels >= MANY_CHANNELS and (channels == width or channels > 2 * height):
+        raise ValueError(
+            f"images: expected [N, H, W, C], or a list of single images, got {got}, which looks like "
+            f"channels first or a list of batches. If it has {channels} channels, say so with "
+            f"Config(channels={channels})."
+        )
+    return channels
+
+
+def is_list(images: Any) -> bool:
+    return isinstance(images, list | tuple)
+
+
+def _refuse_empty(images: Sequence[Any]) -> None:
+    if not images:
+        raise ValueError("images: expected at least one image, got an empty list")
+
+
+def _singles(data: Batch, channels: int | None) -> list[Batch]:
+    """A list's images, checked one by one."""
+    _refuse_empty(data.images)
+    count = len(data.images)
+    if data.sizes is not None:
+        raise ValueError("sizes: only for a padded array; images in a list have their own sizes")
+    masks = [None] * count if data.missing is None else data.missing
+    if len(masks) != count:
+        raise ValueError(f"missing: expected a mask or None for {count} images, got {len(masks)}")
+    weights = as_weights(data.weights, (count,))
+    singles = []
+    for index, (image, mask) in enumerate(zip(data.images, masks, strict=True)):
+        try:
+            single = check(Batch(image, missing=mask), channels)
+            if len(grid_shape(single.images.shape, channels)) != 2:
+                expected = "[H, W]" if channels is None else f"[H, W, {channels}]"
+                raise ValueError(f"expected one image {expected}, got {single.images.shape}")
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"image {index} of the list: {error}") from None
+        weight = 1.0 if weights is None else weights[index] if weights.ndim else weights
+        singles.append(single._replace(weights=weight))
+    return singles
+
+
+def _assemble(singles: list[Batch], count: int, shape: tuple[int, ...], data: Batch) -> Batch:
+    """Pad images to `shape` and their number to `count`, with images of size zero."""
+    traced = any(on_host(x) is None for x in jax.tree.leaves(singles))
+    xp: Any = jnp if traced else np
+
+    def stack(arrays: list[Any], shape: tuple[int, ...] = ()) -> Any:
+        def widths(x: Any) -> list[tuple[int, int]]:
+            return [(0, shape[a] - n if a < len(shape) else 0) for a, n in enumerate(x.shape)]
+
+        arrays = [xp.pad(xp.asarray(x), widths(x)) if shape else xp.asarray(x) for x in arrays]
+        return xp.stack(arrays + [xp.zeros_like(arrays[0])] * (count - len(arrays)))
+
+    sizes = [single.images.shape[:2] for single in singles]
+    masks = [np.zeros(n, bool) if s.missing is None else s.missing for s, n in zip(singles, sizes, strict=True)]
+    return Batch(
+        stack([single.images for single in singles], shape),
+        None if sizes == [shape] * count else stack(sizes),
+        None if all(single.missing is None for single in singles) else stack(masks, shape),
+        None if data.weights is None else stack([single.weights for single in singles]),
+    )

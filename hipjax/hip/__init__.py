@@ -1,0 +1,1 @@
+"""The Hierarchical Image Probability model of Spence, Parra and Sajda."""

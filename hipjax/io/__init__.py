@@ -1,0 +1,5 @@
+"""Files."""
+
+from hipjax.io.models import load, save
+
+__all__ = ["load", "save"]

@@ -1,0 +1,118 @@
+"""Model files: an `.npz` archive of arrays, with a JSON header that says how they fit together."""
+
+import dataclasses
+import json
+import os
+import zipfile
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hipjax.hip.config import Config
+from hipjax.hip.context import Context, neighbourhood
+from hipjax.hip.em import Statistics
+from hipjax.hip.model import Model, Prior, blank
+from hipjax.io.atomic import replacing
+from hipjax.lifting import Lifting, Step
+from hipjax.regression import Gaussians
+from hipjax.status import Status
+from hipjax.training.loop import History
+
+FORMAT_VERSION = 1
+
+# A file can name these records and no other code.
+_RECORDS: dict[str, Any] = {
+    record.__name__: record
+    for record in (Config, Gaussians, History, Lifting, Model, Prior, Statistics, Step)
+}
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError, AttributeError)
+
+
+class _Refusal(ValueError):
+    """A sound file that cannot be loaded as asked."""
+
+
+def save(path: str | os.PathLike[str], fitted: Any) -> None:
+    """Write a model, a history, statistics, or tuples, lists and dicts of them, atomically."""
+    arrays: dict[str, Any] = {}
+    header = {"format": "hipjax", "version": FORMAT_VERSION, "content": _encode(fitted, arrays)}
+    with replacing(path) as file:
+        np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+
+
+def load(path: str | os.PathLike[str], *, context: Context | None = None) -> Any:
+    """Read what `save` wrote.
+
+    A file holds no code, so a model with its own context function needs that again as `context`.
+    """
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                header = json.loads(arrays["header"].tobytes())
+                if header["format"] != "hipjax":
+                    raise ValueError(f"its format is {header['format']!r}")
+                if header["version"] > FORMAT_VERSION:
+                    raise _Refusal(
+                        f"it has format version {header['version']}, and this hipjax reads up to "
+                        f"{FORMAT_VERSION}. Upgrade hipjax."
+                    )
+                return _decode(header["content"], arrays, context)
+        except _Refusal as error:
+            raise ValueError(f"cannot load {path}: {error}") from None
+        except _DAMAGE as error:
+            raise ValueError(f"{path} is damaged, or is not a hipjax model file: {error}") from error
+
+
+def _encode(value: Any, arrays: dict[str, Any]) -> Any:
+    """JSON for `value`, in which all but plain numbers and strings are `{kind: content}`."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and not value.dtype.hasobject:
+        arrays[name := f"array{len(arrays)}"] = np.asarray(value)
+        return {"array" if isinstance(value, jax.Array) else "host_array": name}
+    if isinstance(value, Status):
+        return {"status": value.name}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if type(value) in _RECORDS.values():
+        fields = vars(value) if dataclasses.is_dataclass(value) else value._asdict()
+        return {type(value).__name__: {k: _encode(v, arrays) for k, v in fields.items()}}
+    if type(value) in (tuple, list):
+        return {type(value).__name__: [_encode(item, arrays) for item in value]}
+    if type(value) is dict:
+        return {"dict": [_encode(item, arrays) for item in value.items()]}
+    if callable(value):
+        return {"context": None if value is neighbourhood else getattr(value, "__name__", "unnamed")}
+    raise TypeError(f"cannot save a {type(value).__name__}: expected something that hipjax fitted")
+
+
+def _decode(value: Any, arrays: Any, context: Context | None) -> Any:
+    if not isinstance(value, dict):
+        return value
+    [(kind, content)] = value.items()
+    match kind:
+        case "array":
+            return jnp.asarray(arrays[content])
+        case "host_array":
+            return arrays[content]
+        case "status":
+            return Status[content]
+        case "tuple" | "list" | "dict":
+            container: Any = {"tuple": tuple, "list": list, "dict": dict}[kind]
+            return container(_decode(item, arrays, context) for item in content)
+        case "context":
+            if content is not None and context is None:
+                raise _Refusal(f"the model has its own context function, {content}. Pass it as `context`.")
+            return neighbourhood if content is None else context
+    record = _RECORDS[kind](**{k: _decode(v, arrays, context) for k, v in content.items()})
+    if isinstance(record, Model):
+        _check_shapes(record)
+    return record
+
+
+def _check_shapes(model: Model) -> None:
+    stack, unit = model.offset.shape[:-1], jax.ShapeDtypeStruct((model.channels,), jnp.float32)
+    expected = [stack + x.shape for x in jax.tree.leaves(jax.eval_shape(blank, model.config, unit, unit))]
+    if (found := [x.shape for x in jax.tree.leaves(model)]) != expected:
+        raise _Refusal(f"its config and context function call for shapes {expected}, but it holds {found}")

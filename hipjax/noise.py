@@ -1,0 +1,53 @@
+"""Dequantisation: from the integer `k` to a uniform point of the interval `k +- 0.5`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from hipjax.batch import Batch, check, flatten, is_integer, to_float
+
+
+def dequantise(
+    key: Array,
+    images: ArrayLike,
+    *,
+    sizes: ArrayLike | None = None,
+    missing: ArrayLike | None = None,
+    channel_axis: bool = False,
+) -> Array:
+    """Add to integer images the uniform noise that `fit` and `bits_per_dim` add with this key.
+
+    The noise depends on the key, the image's content and the pixel's position. So an image gets
+    the same noise in any batch, padding or device. Float images are returned as they are.
+    """
+    channels = jnp.shape(images)[-1] if channel_axis else None
+    return dequantised(key, check(Batch(images, sizes, missing), channels), channels).images
+
+
+@functools.partial(jax.jit, static_argnames="channels")
+def dequantised(key: Array, batch: Batch, channels: int | None) -> Batch:
+    """`dequantise` for a checked batch."""
+    if not is_integer(batch.images):
+        return batch._replace(images=to_float(batch.images))
+    # A hash of the position, since `jax.random` promises nothing between arrays of two shapes.
+    images = flatten(batch, channels)[0].images
+    hashed = jax.random.bits(key, (), jnp.uint32)
+    for axis in (1, 2, 3):
+        shape = [length if a == axis else 1 for a, length in enumerate(images.shape)]
+        hashed = _mix(hashed + lax.broadcasted_iota(jnp.uint32, shape, axis))
+    # Zeros, and so padding and missing pixels, add nothing to an image's signature.
+    content = _mix(lax.bitcast_convert_type(images.astype(jnp.float32), jnp.uint32))
+    signature = (content * hashed).sum((1, 2, 3), jnp.uint32, keepdims=True)
+    uniform = ((_mix(hashed ^ signature) >> 9).astype(images.dtype) + 0.5) / 2**23
+    noisy = (images + (uniform - 0.5)).transpose(0, 2, 3, 1)
+    return batch._replace(images=noisy.reshape(batch.images.shape))
+
+
+def _mix(x: Array) -> Array:
+    """MurmurHash3's finaliser: a permutation of 32-bit words that keeps 0 and scrambles the rest."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

@@ -1,0 +1,66 @@
+"""Small numerical habits that the whole package shares."""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Tree = TypeVar("Tree")
+
+
+def contract(subscripts: str, *operands: Array) -> Array:
+    """`einsum` at full precision; GPUs and TPUs otherwise round to TF32 or bfloat16."""
+    return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
+
+
+def divide(numerator: Array, denominator: Array) -> Array:
+    """A quotient that is zero, with a finite gradient, where the denominator is not positive."""
+    positive = denominator > 0
+    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+
+
+def pad_to(x: Array, shape: tuple[int, ...], value: float = 0) -> Array:
+    """Lengthen the last axes of `x` to `shape`."""
+    target = (*x.shape[: x.ndim - len(shape)], *shape)
+    widths = [(0, new - old) for new, old in zip(target, x.shape, strict=True)]
+    return x if target == x.shape else jnp.pad(x, widths, constant_values=value)
+
+
+def ceil_div(a: Any, b: int) -> Any:
+    return (a + b - 1) // b
+
+
+def on_host(x: Any) -> np.ndarray | None:
+    """The values of `x`, or None while it is being traced."""
+    try:
+        return np.asarray(x)
+    except jax.errors.TracerArrayConversionError:
+        return None
+
+
+def all_finite(tree: Any) -> Array:
+    return functools.reduce(operator.and_, (jnp.isfinite(x).all() for x in jax.tree.leaves(tree)))
+
+
+def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+@jax.jit
+def add(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.add, a, b)
+
+
+def total(trees: Iterable[Tree]) -> Tree:
+    """Sum pytrees pairwise, so that rounding error and memory grow with the log of their count."""
+    partial_sums: list[Tree] = []
+    for count, tree in enumerate(trees, 1):
+        while count % 2 == 0:
+            tree, count = add(partial_sums.pop(), tree), count // 2
+        partial_sums.append(tree)
+    return functools.reduce(add, reversed(partial_sums))

@@ -1,0 +1,174 @@
+"""Gaussian emissions whose mean is linear in a context: equations 9-12 of the paper.
+
+A site is a vector `x = (1, context, details)`. Its details are modelled as a chain of scalar
+regressions, each on everything before it in `x`. That is the paper's N(M f + m, Lambda) with Lambda
+in Cholesky form, and it stays a proper density when some details do not exist: these hold zero,
+and their links drop out of the chain.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from hipjax.numerics import contract, divide, select
+
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class Gaussians(NamedTuple):
+    """One chain of regressions for each label.
+
+    Attributes:
+        coefficients: the mean of each detail is its row times `x`. Entries for the detail itself
+            and later ones are ignored.
+        log_spread: the log of each regression's residual standard deviation.
+    """
+
+    coefficients: Float[Array, "... labels details size"]
+    log_spread: Float[Array, "... labels details"]
+
+
+def standard(shape: tuple[int, ...], size: int, dtype: np.dtype) -> Gaussians:
+    """Unit Gaussians that ignore their context; `shape` is `(..., labels, details)`."""
+    return Gaussians(jnp.zeros((*shape, size), dtype), jnp.zeros(shape, dtype))
+
+
+def log_density(
+    gaussians: Gaussians,
+    x: Float[Array, "size sites"],
+    present: Bool[Array, "groups sites"] | None,
+    log_unit: Float[Array, " details"],
+) -> Float[Array, "labels sites"]:
+    """Log-density of the details given the context.
+
+    `present` covers the details in equal, consecutive groups. `log_unit` is the log of each
+    detail's unit of measure, which turns the result into a density in the data's own units.
+    """
+    labels, details, size = gaussians.coefficients.shape
+    # One product whitens every label's residuals; solving per site is several times slower.
+    rows = _residual_filters(gaussians) * (jnp.exp(-gaussians.log_spread) / 2**0.5)[..., None]
+    whitened = contract("rp,pn->rn", rows.swapaxes(0, 1).reshape(-1, size), x)
+    peaks = -(gaussians.log_spread.T + log_unit[:, None] + HALF_LOG_TWO_PI)
+    # Added one by one, the terms fuse into a single pass, which a reduction does not on CPU.
+    terms = [peak[:, None] - z * z for peak, z in zip(peaks, jnp.split(whitened, details), strict=True)]
+    if present is not None:
+        masks = (present[detail * len(present) // details, None] for detail in range(details))
+        terms = [jnp.where(mask, term, 0) for mask, term in zip(masks, terms, strict=True)]
+    return sum(terms[1:], terms[0])
+
+
+def moments(
+    x: Float[Array, "size sites"],
+    posterior: Float[Array, "labels sites"],
+    present: Bool[Array, "groups sites"] | None,
+) -> Float[Array, "labels _ size size"]:
+    """Sums of `x x'` weighted by the posterior, for each group over the sites that have it.
+
+    This is equation 9 before its division. As `x` starts with 1, entry `[0, 0]` is the count.
+    """
+    weights = posterior[:, None] if present is None else jnp.where(present[None], posterior[:, None], 0)
+    # The upper triangle alone, as one matrix product, is the fastest form.
+    rows, columns = np.triu_indices(len(x))
+    packed = contract("kn,pn->pk", weights.reshape(-1, x.shape[1]), x[rows] * x[columns])
+    where = np.zeros((len(x), len(x)), np.int32)
+    where[rows, columns] = where[columns, rows] = np.arange(len(rows))
+    return packed.T[:, where].reshape(*weights.shape[:2], len(x), len(x))
+
+
+def expected_log_density(
+    gaussians: Gaussians, moments: Float[Array, "groups size size"]
+) -> Float[Array, "labels details"]:
+    """Each link's mean log-density, less its constant, on data with these moments of count one."""
+    filters = _residual_filters(gaussians)
+    by_detail = jnp.repeat(moments, filters.shape[1] // len(moments), axis=0)
+    variance = contract("kdp,dpq,kdq->kd", filters, by_detail, filters)
+    return -gaussians.log_spread - 0.5 * variance * jnp.exp(-2 * gaussians.log_spread)
+
+
+def refit(
+    gaussians: Gaussians,
+    moments: Float[Array, "labels groups size size"],
+    log_floor: Float[Array, " details"],
+) -> Gaussians:
+    """Weighted least squares (equations 10-12), with spreads of at least `exp(log_floor)`.
+
+    A regression that saw no data is returned as it is.
+    """
+    labels, groups = moments.shape[:2]
+    details = gaussians.log_spread.shape[-1]
+    count = moments[..., 0, 0]
+    mean_moments = divide(moments, count[..., None, None])
+    by_group = jax.vmap(jax.vmap(_regress, (None, 0)))(_residual_filters(gaussians), mean_moments)
+    own = np.arange(details) * groups // details, np.arange(details)
+    filters, variance = (x[:, own[0], own[1]] for x in by_group)
+    log_spread = 0.5 * jnp.log(jnp.maximum(variance, jnp.exp(2 * log_floor)[None]))
+    seen = count[:, own[0]] > jnp.finfo(count.dtype).eps
+    return Gaussians(
+        select(seen[..., None], -filters * _earlier(gaussians), gaussians.coefficients),
+        select(seen, log_spread, gaussians.log_spread),
+    )
+
+
+def sample(
+    gaussians: Gaussians,
+    labels: Int[Array, " sites"],
+    context: Float[Array, "context sites"],
+    noise: Float[Array, "details sites"],
+    present: Bool[Array, "details sites"],
+) -> Float[Array, "details sites"]:
+    """Turn standard normal `noise` into details, one link of the chain at a time."""
+    first = 1 + len(context)
+
+    def link(detail: Array, x: Array) -> Array:
+        # The detail itself and later ones still hold zero.
+        mean = (gaussians.coefficients[labels, detail].T * x).sum(0)
+        value = mean + jnp.exp(gaussians.log_spread[labels, detail]) * noise[detail]
+        return x.at[first + detail].set(jnp.where(present[detail], value, 0))
+
+    return lax.fori_loop(0, len(noise), link, stack(context, jnp.zeros_like(noise)))[first:]
+
+
+def stack(context: Array, details: Array) -> Array:
+    """The vectors `x`."""
+    return jnp.concatenate([jnp.ones_like(details[:1]), context, details])
+
+
+def _earlier(gaussians: Gaussians) -> Array:
+    """Ones at the coefficients that count, zeros at the others."""
+    *_, details, size = (coefficients := gaussians.coefficients).shape
+    return jnp.broadcast_to(jnp.tri(details, size, size - details - 1, coefficients.dtype), coefficients.shape)
+
+
+def _residual_filters(gaussians: Gaussians) -> Array:
+    """Rows that take `x` to each detail less its mean."""
+    *_, details, size = (coefficients := gaussians.coefficients).shape
+    itself = jnp.eye(details, size, size - details, coefficients.dtype)
+    return jnp.broadcast_to(itself, coefficients.shape) - coefficients * _earlier(gaussians)
+
+
+def _regress(filters: Array, moments: Array) -> tuple[Array, Array]:
+    """Improve residual filters `[details, size]` by Gram-Schmidt; return them and their variances.
+
+    Flat regions, ramps and copied channels make the moments singular, so that a Cholesky factor
+    does not exist. Here a regressor that the earlier ones explain to within rounding error is
+    passed over. It keeps its old coefficient, so the result is never worse than the start.
+    """
+    details, size = filters.shape
+    basis = jnp.concatenate([jnp.eye(size - details, size, dtype=filters.dtype), filters])
+    magnitude = contract("pq,q->p", jnp.abs(basis), jnp.sqrt(jnp.diagonal(moments))) ** 2
+    rounding = 100 * jnp.finfo(moments.dtype).eps * magnitude
+
+    def project_out(pivot: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        basis, gram = state
+        usable = jnp.where(gram[pivot, pivot] > rounding[pivot], gram[pivot, pivot], 0)
+        factor = jnp.where(jnp.arange(size) > pivot, divide(gram[pivot], usable), 0)[:, None]
+        return basis - factor * basis[pivot][None], gram - factor * gram[pivot][None]
+
+    gram = contract("pi,ij,qj->pq", basis, moments, basis)
+    filters = lax.fori_loop(0, size - 1, project_out, (basis, gram))[0][-details:]
+    return filters, contract("di,ij,dj->d", filters, moments, filters)

@@ -1,0 +1,13 @@
+"""Exact inference for hidden labels on quadtrees, given log-potentials from any emission model.
+
+>>> import jax.numpy as jnp
+>>> leaves, root = jnp.zeros((2, 2, 3)), jnp.log(jnp.array([[[0.9, 0.1]]]))
+>>> transitions = (jnp.full((2, 3), 1 / 3), jnp.array([0.5, 0.5]))
+>>> infer((leaves, root), transitions).posterior[1].round(2).ravel()
+Array([0.9, 0.1], dtype=float32)
+"""
+
+from hipjax.tree.inference import Inference, infer, log_partition, most_probable
+from hipjax.tree.recursions import FLOOR
+
+__all__ = ["FLOOR", "Inference", "infer", "log_partition", "most_probable"]
