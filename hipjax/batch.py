@@ -5,6 +5,7 @@ Throughout, `channels` is None for grey images, which have no channel axis.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -72,20 +73,22 @@ def observed(flat: Batch) -> Array:
     mask = jnp.ones(shape, bool) if flat.missing is None else ~flat.missing
     if flat.sizes is not None:
         for axis in range(2):
-            mask &= lax.broadcasted_iota(jnp.int32, shape, axis + 1) < flat.sizes[:, axis, None, None]
+            mask &= (
+                lax.broadcasted_iota(jnp.int32, shape, axis + 1) < flat.sizes[:, axis, None, None]
+            )
     if flat.weights is not None:
         mask &= flat.weights[:, None, None] != 0
     return mask
 
 
-def refuse_non_finite(batch: Batch, channels: int | None, indices: Any = None) -> None:
+def refuse_non_finite(batch: Batch, channels: int | None, indices: Sequence[int]) -> None:
     """Raise if a pixel that counts is NaN or infinite, unless the batch is being traced.
 
     `indices` are the numbers by which the user knows the images.
     """
     finite = None if is_integer(batch.images) else on_host(_finite_images(batch, channels))
     if finite is not None and not finite.all():
-        index = finite.argmin() if indices is None else indices[finite.argmin()]
+        index = indices[int(finite.argmin())]
         raise ValueError(
             f"images: image {index} holds NaN or infinity. Mark such pixels with `missing=`, "
             "or leave the image out."
@@ -97,7 +100,9 @@ def _finite_images(batch: Batch, channels: int | None) -> Array:
     return jnp.isfinite(flatten(batch, channels)[0].images).all((1, 2, 3))
 
 
-def grid_shape(shape: tuple[int, ...], channels: int | None, name: str = "images") -> tuple[int, ...]:
+def grid_shape(
+    shape: tuple[int, ...], channels: int | None, name: str = "images"
+) -> tuple[int, ...]:
     """The `[..., H, W]` part of the images' shape."""
     if channels is not None and (len(shape) < 3 or shape[-1] != channels):
         raise ValueError(f"{name}: expected shape [..., H, W, {channels}], got {shape}")
@@ -106,7 +111,7 @@ def grid_shape(shape: tuple[int, ...], channels: int | None, name: str = "images
     if channels is None and _has_channel_axis(shape):
         raise ValueError(
             f"{name}: expected grey images [..., H, W], got {shape}, which looks like "
-            f"[..., H, W, {shape[-1]}]. Convert it to grey, or train on a batch [N, H, W, {shape[-1]}]."
+            f"[..., H, W, {shape[-1]}]. Convert it to grey, or train on a batch [N, H, W, C]."
         )
     if math.prod(shape) == 0:
         raise ValueError(f"{name}: expected at least one pixel, got shape {shape}")
@@ -194,6 +199,9 @@ def _as_field(name: str, value: Any, shape: tuple[int, ...], least_rank: int) ->
     if not isinstance(value, jax.Array):
         known = on_host(value)
         value = jnp.asarray(value) if known is None else known
-    if not least_rank <= value.ndim <= len(shape) or value.shape != shape[len(shape) - value.ndim :]:
+    if (
+        not least_rank <= value.ndim <= len(shape)
+        or value.shape != shape[len(shape) - value.ndim :]
+    ):
         raise ValueError(f"{name}: expected shape {shape} to match the images, got {value.shape}")
     return value

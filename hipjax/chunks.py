@@ -22,7 +22,7 @@ ACCELERATOR_CHUNK = 2**27
 
 
 def by_backend(run: Callable[[int, int], Result], items: int, floats_per_item: int) -> Result:
-    """Call `run(chunks, items_per_chunk)` with a split that suits the platform being compiled for."""
+    """Call `run(chunks, items_per_chunk)` with a split that suits the platform compiled for."""
     cpu, other = (_split(items, size // floats_per_item) for size in (CPU_CHUNK, ACCELERATOR_CHUNK))
     if cpu == other:
         return run(*cpu)
@@ -66,9 +66,12 @@ def _fold(size: int, is_mapped: bool, x: jax.Array) -> jax.Array:
 def _plain_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """`jax.jvp`, sparing the work for leaves that are not being differentiated."""
     leaves, structure = jax.tree.flatten(primals)
-    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+    moving = {
+        i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
+    }
 
     def of_moving(values: dict[int, jax.Array]) -> Any:
-        return function(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+        moved = [values.get(i, x) for i, x in enumerate(leaves)]
+        return function(*jax.tree.unflatten(structure, moved))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))

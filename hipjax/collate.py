@@ -1,6 +1,7 @@
 """From a user's images to batches of few distinct shapes, since each shape costs a compilation."""
 
 import collections
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from hipjax.numerics import ceil_div, on_host
 MANY_CHANNELS = 16
 
 
-def collate(data: Batch, channels: int | None) -> Iterator[tuple[np.ndarray | None, Batch]]:
-    """Checked batches, each with its images' places in the list (None if `data` was an array)."""
+def collate(data: Batch, channels: int | None) -> Iterator[tuple[Sequence[int], Batch]]:
+    """Checked batches, each with its images' places in `data`. An array stays whole."""
     if not is_list(data.images):
-        yield None, check(data, channels)
+        batch = check(data, channels)
+        yield range(math.prod(grid_shape(batch.images.shape, channels)[:-2])), batch
         return
     singles = _singles(data, channels)
     groups = collections.defaultdict(list)
@@ -29,7 +31,7 @@ def collate(data: Batch, channels: int | None) -> Iterator[tuple[np.ndarray | No
         count = batch_length(shape, channels, len(members) if alike else None)
         for start in range(0, len(members), count):
             indices = members[start : start + count]
-            yield np.array(indices), _assemble([singles[i] for i in indices], count, shape, data)
+            yield indices, _assemble([singles[i] for i in indices], count, shape, data)
 
 
 def pad(images: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -81,11 +83,15 @@ def infer_channels(images: Any, stated: int | None) -> int | None:
             "For one image, pass [image]."
         )
     _, height, width, channels = shape
-    if stated is None and channels >= MANY_CHANNELS and (channels == width or channels > 2 * height):
+    if (
+        stated is None
+        and channels >= MANY_CHANNELS
+        and (channels == width or channels > 2 * height)
+    ):
         raise ValueError(
-            f"images: expected [N, H, W, C], or a list of single images, got {got}, which looks like "
-            f"channels first or a list of batches. If it has {channels} channels, say so with "
-            f"Config(channels={channels})."
+            f"images: expected [N, H, W, C], or a list of single images, got {got}, which looks "
+            f"like channels first or a list of batches. If it has {channels} channels, say so "
+            f"with Config(channels={channels})."
         )
     return channels
 
@@ -136,7 +142,10 @@ def _assemble(singles: list[Batch], count: int, shape: tuple[int, ...], data: Ba
         return xp.stack(arrays + [xp.zeros_like(arrays[0])] * (count - len(arrays)))
 
     sizes = [single.images.shape[:2] for single in singles]
-    masks = [np.zeros(n, bool) if s.missing is None else s.missing for s, n in zip(singles, sizes, strict=True)]
+    masks = [
+        np.zeros(n, bool) if s.missing is None else s.missing
+        for s, n in zip(singles, sizes, strict=True)
+    ]
     return Batch(
         stack([single.images for single in singles], shape),
         None if sizes == [shape] * count else stack(sizes),

@@ -21,7 +21,7 @@ def fit(
     key: Array,
     images: Any,
     config: Config | None = None,
-    steps: int = 100,
+    steps: int = 50,
     *,
     weights: Any = None,
     sizes: Any = None,
@@ -58,8 +58,13 @@ def fit(
         config = with_channels(config, source.first_images())
     else:
         check_model(start)
-        if config is not None and dataclasses.replace(config, channels=start.config.channels) != start.config:
-            raise ValueError(f"config: expected None or that of `start`, {start.config}, got {config}")
+        if (
+            config is not None
+            and dataclasses.replace(config, channels=start.config.channels) != start.config
+        ):
+            raise ValueError(
+                f"config: expected None or that of `start`, {start.config}, got {config}"
+            )
         config = start.config
     batches = Batches(key, source, config.channels, progress)
 

@@ -54,7 +54,9 @@ class Lifting:
     def reach(self) -> "Lifting":
         """A lifting that takes a 0/1 mask to positive values wherever this one reads a 1."""
         return Lifting(
-            tuple(Step(s.target, tuple(float(w != 0) for w in s.weights), s.start) for s in self.steps)
+            tuple(
+                Step(s.target, tuple(float(w != 0) for w in s.weights), s.start) for s in self.steps
+            )
         )
 
 
@@ -144,7 +146,9 @@ def extend(x: Array, length: Length, before: int, after: int, axis: int) -> Arra
     return _pad(x, before, after, axis)
 
 
-def _increment(step: Step, halves: dict[str, Array], lengths: dict[str, Length], axis: int) -> Array:
+def _increment(
+    step: Step, halves: dict[str, Array], lengths: dict[str, Length], axis: int
+) -> Array:
     source = "odd" if step.target == "even" else "even"
     x, length = halves[source], lengths[source]
     size, first, last = x.shape[axis], step.start, step.start + len(step.weights) - 1

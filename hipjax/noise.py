@@ -47,7 +47,7 @@ def dequantised(key: Array, batch: Batch, channels: int | None) -> Batch:
 
 
 def _mix(x: Array) -> Array:
-    """MurmurHash3's finaliser: a permutation of 32-bit words that keeps 0 and scrambles the rest."""
+    """MurmurHash3's finaliser: it permutes 32-bit words, keeping 0 and scrambling the rest."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

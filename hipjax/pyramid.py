@@ -45,7 +45,7 @@ BANDS = 3
 
 
 class Pyramid(NamedTuple):
-    """`details`, finest level first, are `[..., 3, h, w(, C)]`; `coarsest` is `[..., h, w(, C)]`."""
+    """`details`, finest first, are `[..., 3, h, w(, C)]`; `coarsest` is `[..., h, w(, C)]`."""
 
     details: tuple[Array, ...]
     coarsest: Array
@@ -99,7 +99,9 @@ def reconstruct(
     true_sizes = as_sizes(sizes, (*image.shape[channel_axis:-2], *shape))
     for level, bands in reversed(list(enumerate(pyramid.details))):
         bands = jnp.moveaxis(bands, -1, 0) if channel_axis else bands
-        image = merge(image, bands, level_shape(shape, level), lifting, level_sizes(true_sizes, level))
+        image = merge(
+            image, bands, level_shape(shape, level), lifting, level_sizes(true_sizes, level)
+        )
     return jnp.moveaxis(image, 0, -1) if channel_axis else image
 
 

@@ -49,13 +49,15 @@ def log_density(
     `present` covers the details in equal, consecutive groups. `log_unit` is the log of each
     detail's unit of measure, which turns the result into a density in the data's own units.
     """
-    labels, details, size = gaussians.coefficients.shape
+    _, details, size = gaussians.coefficients.shape
     # One product whitens every label's residuals; solving per site is several times slower.
     rows = _residual_filters(gaussians) * (jnp.exp(-gaussians.log_spread) / 2**0.5)[..., None]
     whitened = contract("rp,pn->rn", rows.swapaxes(0, 1).reshape(-1, size), x)
     peaks = -(gaussians.log_spread.T + log_unit[:, None] + HALF_LOG_TWO_PI)
     # Added one by one, the terms fuse into a single pass, which a reduction does not on CPU.
-    terms = [peak[:, None] - z * z for peak, z in zip(peaks, jnp.split(whitened, details), strict=True)]
+    terms = [
+        peak[:, None] - z * z for peak, z in zip(peaks, jnp.split(whitened, details), strict=True)
+    ]
     if present is not None:
         masks = (present[detail * len(present) // details, None] for detail in range(details))
         terms = [jnp.where(mask, term, 0) for mask, term in zip(masks, terms, strict=True)]
@@ -71,13 +73,15 @@ def moments(
 
     This is equation 9 before its division. As `x` starts with 1, entry `[0, 0]` is the count.
     """
-    weights = posterior[:, None] if present is None else jnp.where(present[None], posterior[:, None], 0)
+    weights = (
+        posterior[:, None] if present is None else jnp.where(present[None], posterior[:, None], 0)
+    )
     # The upper triangle alone, as one matrix product, is the fastest form.
     rows, columns = np.triu_indices(len(x))
     packed = contract("kn,pn->pk", weights.reshape(-1, x.shape[1]), x[rows] * x[columns])
     where = np.zeros((len(x), len(x)), np.int32)
     where[rows, columns] = where[columns, rows] = np.arange(len(rows))
-    return packed.T[:, where].reshape(*weights.shape[:2], len(x), len(x))
+    return packed[where].transpose(2, 0, 1).reshape(*weights.shape[:2], len(x), len(x))
 
 
 def expected_log_density(
@@ -99,8 +103,7 @@ def refit(
 
     A regression that saw no data is returned as it is.
     """
-    labels, groups = moments.shape[:2]
-    details = gaussians.log_spread.shape[-1]
+    groups, details = moments.shape[1], gaussians.log_spread.shape[-1]
     count = moments[..., 0, 0]
     mean_moments = divide(moments, count[..., None, None])
     by_group = jax.vmap(jax.vmap(_regress, (None, 0)))(_residual_filters(gaussians), mean_moments)
@@ -141,7 +144,9 @@ def stack(context: Array, details: Array) -> Array:
 def _earlier(gaussians: Gaussians) -> Array:
     """Ones at the coefficients that count, zeros at the others."""
     *_, details, size = (coefficients := gaussians.coefficients).shape
-    return jnp.broadcast_to(jnp.tri(details, size, size - details - 1, coefficients.dtype), coefficients.shape)
+    return jnp.broadcast_to(
+        jnp.tri(details, size, size - details - 1, coefficients.dtype), coefficients.shape
+    )
 
 
 def _residual_filters(gaussians: Gaussians) -> Array:

@@ -28,7 +28,7 @@ class Level(NamedTuple):
 
 
 class Analysis(NamedTuple):
-    """A batch's levels, finest first, and the coarsest image `[N, channels, h, w]` with its mask."""
+    """A batch's levels, finest first, and its coarsest image `[N, channels, h, w]`, masked."""
 
     levels: list[Level]
     coarsest: Array
@@ -60,7 +60,9 @@ def analyse(model: Model, flat: Batch) -> Analysis:
         levels.append(Level(with_edges(image, config.radius, coarse_sizes), by_band, present, real))
         log_dets.append(log_det.sum(1))
         sizes = coarse_sizes
-    return Analysis(levels, image, real if spoiled is None else real & ~spoiled, jnp.stack(log_dets).sum(0))
+    return Analysis(
+        levels, image, real if spoiled is None else real & ~spoiled, jnp.stack(log_dets).sum(0)
+    )
 
 
 def with_edges(image: Array, radius: int, sizes: Array | None = None) -> Array:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 
@@ -57,7 +57,9 @@ class Config:
         canonical = {
             "levels": levels,
             "labels": counts[0] if len(set(counts)) == 1 else tuple(counts),
-            "channels": None if self.channels is None else _whole("channels", self.channels, 1, MAX_CHANNELS),
+            "channels": None
+            if self.channels is None
+            else _whole("channels", self.channels, 1, MAX_CHANNELS),
             "pyramid": lifting.resolve(self.pyramid),
             "radius": _whole("radius", self.radius, 0, MAX_RADIUS),
             "prior": float(self.prior),
@@ -67,7 +69,7 @@ class Config:
             object.__setattr__(self, name, value)
 
     @classmethod
-    def paper(cls, levels: int = 5, labels: int | Sequence[int] = 16, **options: Any) -> Self:
+    def paper(cls, levels: int = 5, labels: int | Sequence[int] = 16, **options: Any) -> "Config":
         """The paper's plain tree, on a Haar pyramid with a 3x3 context."""
         return cls(levels=levels, labels=labels, **options)
 

@@ -35,5 +35,7 @@ def size(context: Context, radius: int, channels: int) -> int:
     window = jax.ShapeDtypeStruct((2 * radius + 1, 2 * radius + 1, channels), jnp.float32)
     shape = jax.eval_shape(context, window).shape
     if len(shape) != 1:
-        raise ValueError(f"context: expected a vector for a window {window.shape}, got shape {shape}")
+        raise ValueError(
+            f"context: expected a vector for a window {window.shape}, got shape {shape}"
+        )
     return shape[0]

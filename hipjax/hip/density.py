@@ -39,7 +39,9 @@ def log_prob(model: Model, images: Images, *, sizes: Any = None, missing: Any = 
     Returns:
         `[...]`.
     """
-    return _per_image(functools.partial(_ask, _log_prob, model), model, Batch(images, sizes, missing))
+    return _per_image(
+        functools.partial(_ask, _log_prob, model), model, Batch(images, sizes, missing)
+    )
 
 
 def bits_per_dim(
@@ -71,7 +73,7 @@ def posterior(
 def most_probable_labels(
     model: Model, images: ArrayLike, *, sizes: Any = None, missing: Any = None
 ) -> tuple[Array, ...]:
-    """The jointly most probable labels, `[..., h, w]` for each level, finest first; -1 in padding."""
+    """The jointly most probable labels, `[..., h, w]` a level, finest first; -1 in padding."""
     return _maps(_most_probable_labels, model, Batch(images, sizes, missing))
 
 
@@ -86,7 +88,9 @@ def site_log_prob(
     return _maps(_site_log_prob, model, Batch(images, sizes, missing))
 
 
-def pixel_log_prob(model: Model, images: ArrayLike, *, sizes: Any = None, missing: Any = None) -> Array:
+def pixel_log_prob(
+    model: Model, images: ArrayLike, *, sizes: Any = None, missing: Any = None
+) -> Array:
     """A map `[..., H, W]` that adds up to `log_prob`: each site's term, shared among its pixels."""
     return _maps(_pixel_log_prob, model, Batch(images, sizes, missing))
 
@@ -98,8 +102,8 @@ def _per_image(question: Callable[[Batch], Array], model: Model, data: Batch) ->
         return parts[0][1]
     # On the host where possible, since each new length would compile a slice.
     xp: Any = jnp if on_host(parts[0][1]) is None else np
-    answers = xp.concatenate([xp.asarray(answer)[: np.size(indices)] for indices, answer in parts])
-    return jnp.asarray(answers[np.argsort(np.hstack([indices for indices, _ in parts]))])
+    answers = xp.concatenate([xp.asarray(answer)[: len(indices)] for indices, answer in parts])
+    return jnp.asarray(answers[np.argsort([i for indices, _ in parts for i in indices])])
 
 
 def _maps(question: Callable[[Model, Batch], Any], model: Model, data: Batch) -> Any:
@@ -123,7 +127,9 @@ def _over_trees(
     """Run `recursion(log-potentials, transitions, sites)` on all trees of a batch."""
 
     def chunk(model: Model, levels: list[Sites], _: Array) -> tuple[None, Any]:
-        return None, recursion(likelihood.log_potentials(model, levels), label_transitions(model), levels)
+        return None, recursion(
+            likelihood.log_potentials(model, levels), label_transitions(model), levels
+        )
 
     analysis = analyse(model, flat)
     return analysis, map_trees(chunk, model, flat, analysis, likelihood.floats_per_site(model))[1]
@@ -156,7 +162,9 @@ def _bits(model: Model, flat: Batch) -> Array:
 def _posterior(model: Model, flat: Batch) -> tuple[Array, ...]:
     def recursion(potentials: list[Array], transitions: Array, _: list[Sites]) -> list[Array]:
         downs = recursions.downward(recursions.upward(potentials, transitions), transitions)
-        return [down.posterior[:n] for down, n in zip(downs, model.config.label_counts, strict=True)]
+        return [
+            down.posterior[:n] for down, n in zip(downs, model.config.label_counts, strict=True)
+        ]
 
     return tuple(_grids(*_over_trees(recursion, model, flat), padding=0))
 

@@ -101,7 +101,9 @@ def statistics(model: Model, batch: Batch) -> Statistics:
     (moments, counts, log_likelihood), _ = map_trees(_chunk, model, flat, analysis, floats_per_site)
 
     roots = likelihood.root_terms(model, analysis)
-    weights = jnp.ones_like(roots[:, 0, 0]) if flat.weights is None else flat.weights.astype(model.dtype)
+    weights = (
+        jnp.ones_like(roots[:, 0, 0]) if flat.weights is None else flat.weights.astype(model.dtype)
+    )
     x, present = likelihood.coarsest_sites(analysis)
     return Statistics(
         jnp.stack([jnp.repeat(m, BANDS // m.shape[1], axis=1) for m in moments]),
@@ -128,7 +130,9 @@ def _chunk(model: Model, levels: list[Sites], weights: Array) -> tuple[Any, None
 
 
 @jax.jit
-def update(model: Model, stats: Statistics, previous: ArrayLike, tolerance: ArrayLike) -> tuple[Model, Info]:
+def update(
+    model: Model, stats: Statistics, previous: ArrayLike, tolerance: ArrayLike
+) -> tuple[Model, Info]:
     """The M-step and its report."""
     model = promoted(model, stats.moments.dtype)
     new = _maximise(model, stats)
@@ -149,8 +153,12 @@ def _maximise(model: Model, stats: Statistics) -> Model:
     )
     counts = stats.transitions + strength * _uniform(model)  # (13)
     seen = counts.sum(-1, keepdims=True) > jnp.finfo(model.dtype).eps
-    transitions = recursions.floored(jnp.where(seen, counts, model.transitions), model.active[:, None])
-    return dataclasses.replace(model, emissions=emissions, transitions=transitions, coarsest=coarsest)
+    transitions = recursions.floored(
+        jnp.where(seen, counts, model.transitions), model.active[:, None]
+    )
+    return dataclasses.replace(
+        model, emissions=emissions, transitions=transitions, coarsest=coarsest
+    )
 
 
 def log_prior(model: Model) -> Array:

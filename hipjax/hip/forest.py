@@ -69,7 +69,10 @@ def map_trees(
             return pad_to(x, (chunk_count * size,)).reshape(chunk_count, size)
 
         corners = jnp.unravel_index(by_chunk(order), (count, down, across))
-        tiles = [_cut(level, corners, side, (down, across)) for level, side in zip(analysis.levels, sides, strict=True)]
+        tiles = [
+            _cut(level, corners, side, (down, across))
+            for level, side in zip(analysis.levels, sides, strict=True)
+        ]
         needed = None if flat.sizes is None else by_chunk(real[order])[:, 0]
         totals, by_site = _scan(one_chunk, model, (tiles, by_chunk(weights[order])), needed)
 
@@ -84,7 +87,7 @@ def map_trees(
 
 
 def _scan(function: Callable[..., Any], model: Model, inputs: Any, needed: Array | None) -> Any:
-    """Sum the first result of `function` over chunks and stack the second; zeros if not `needed`."""
+    """Sum `function`'s first result over chunks and stack its second; zeros if not `needed`."""
     # Recomputing a chunk in the backward pass keeps a gradient's memory that of one chunk.
     function = jax.jit(jax.checkpoint(function, prevent_cse=False))
     shapes = jax.eval_shape(function, model, *jax.tree.map(lambda x: x[0], inputs))

@@ -1,6 +1,7 @@
 """A HIP model's parameters."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -74,6 +75,7 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
     levels, details = config.levels, BANDS * channels
     size = 1 + context.size(config.context, config.radius, channels) + details
     moments = jnp.broadcast_to(jnp.eye(size, dtype=dtype), (levels, BANDS, size, size))
+    zeros = jnp.zeros((levels, details), dtype)
     return Model(
         config,
         offset,
@@ -82,7 +84,7 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
         transitions=jnp.full((levels, capacity, capacity), 1 / capacity, dtype),
         coarsest=regression.standard((1, channels), 1 + channels, dtype),
         active=jnp.asarray(np.arange(capacity) < np.array(config.label_counts)[:, None], dtype),
-        prior=Prior(moments, *jnp.zeros((2, levels, details), dtype)),
+        prior=Prior(moments, zeros, zeros + math.log(config.floor)),
     )
 
 
@@ -94,11 +96,15 @@ def rescale(model: Model, scale: ArrayLike, offset: ArrayLike = 0.0) -> Model:
     check_model(model)
     for name, value in {"scale": scale, "offset": offset}.items():
         if jnp.shape(value) not in ((), (model.channels,)):
-            raise ValueError(f"{name}: expected shape () or ({model.channels},), got {jnp.shape(value)}")
+            raise ValueError(
+                f"{name}: expected shape () or ({model.channels},), got {jnp.shape(value)}"
+            )
     if (known := on_host(scale)) is not None and not np.all(np.isfinite(known) & (known != 0)):
         raise ValueError(f"scale: expected finite numbers other than 0, got {scale}")
     scale, offset = jnp.asarray(scale, model.dtype), jnp.asarray(offset, model.dtype)
-    return dataclasses.replace(model, scale=scale * model.scale, offset=scale * model.offset + offset)
+    return dataclasses.replace(
+        model, scale=scale * model.scale, offset=scale * model.offset + offset
+    )
 
 
 def in_use(model: Model) -> Array:

@@ -20,7 +20,7 @@ from hipjax.pyramid import BANDS
 def sample(key: Array, model: Model, shape: Sequence[int]) -> Array:
     """Draw images, in the units of the training images, neither rounded nor clipped.
 
-    `shape` is the result's whole shape: `[..., H, W]`, or `[..., H, W, C]` for a model with channels.
+    `shape` is the result's whole shape: `[..., H, W]`, or `[..., H, W, C]` with channels.
     """
     check_model(model)
     shape = tuple(map(operator.index, shape))
@@ -44,7 +44,9 @@ def _sample(key: Array, model: Model, shape: tuple[int, ...]) -> Array:
     *noise, top = jnp.split(normal, starts, axis=1)
 
     labels, top = jnp.zeros((count, *shapes[-1]), jnp.int32), top[:channels]
-    image = regression.sample(model.coarsest, labels.ravel(), top[:0], top, jnp.ones_like(top, bool))
+    image = regression.sample(
+        model.coarsest, labels.ravel(), top[:0], top, jnp.ones_like(top, bool)
+    )
     image = image.reshape(channels, *labels.shape)
     transitions = label_transitions(model)
     for level in reversed(range(levels)):

@@ -59,7 +59,9 @@ def from_batches(key: Array, batches: Callable[[], Iterable[Batch]], config: Con
     """`init` on checked batches, which are read three times."""
     zero = jnp.zeros(config.channels or 1)
     mean = _mean(total(_deviations(batch, zero, config.channels) for batch in batches()))
-    model = _standardised(mean, total(_deviations(batch, mean, config.channels) for batch in batches()), config)
+    model = _standardised(
+        mean, total(_deviations(batch, mean, config.channels) for batch in batches()), config
+    )
     # Summed over labels, any model's moments are those of the whole level. Using the E-step for
     # them saves `fit` a compilation.
     return _ladder(key, model, total(em.statistics(model, batch) for batch in batches()))
@@ -73,7 +75,9 @@ def _deviations(batch: Batch, centre: Array, channels: int | None) -> tuple[Arra
     if flat.weights is not None:
         weights *= flat.weights[:, None, None, None]
     deviations = weights * (flat.images - centre.astype(weights.dtype)[None, :, None, None])
-    count, first, size = (x.sum(3).sum(2).sum(0) for x in (weights, deviations, jnp.abs(deviations)))
+    count, first, size = (
+        x.sum(3).sum(2).sum(0) for x in (weights, deviations, jnp.abs(deviations))
+    )
     return count, first, size
 
 
@@ -88,7 +92,9 @@ def _standardised(mean: Array, sums: tuple[Array, Array, Array], config: Config)
     rounding, spread = _mean(sums), divide(sums[2], sums[0])
     offset = mean + rounding
     is_constant = spread <= 1.01 * jnp.abs(rounding)
-    return blank(config, offset, jnp.where(is_constant, jnp.where(offset == 0, 1, jnp.abs(offset)), spread))
+    return blank(
+        config, offset, jnp.where(is_constant, jnp.where(offset == 0, 1, jnp.abs(offset)), spread)
+    )
 
 
 @jax.jit

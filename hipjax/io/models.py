@@ -28,7 +28,17 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (Config, Gaussians, History, Lifting, Model, Prior, Statistics, Step)
 }
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError, AttributeError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+)
 
 
 class _Refusal(ValueError):
@@ -63,7 +73,9 @@ def load(path: str | os.PathLike[str], *, context: Context | None = None) -> Any
         except _Refusal as error:
             raise ValueError(f"cannot load {path}: {error}") from None
         except _DAMAGE as error:
-            raise ValueError(f"{path} is damaged, or is not a hipjax model file: {error}") from error
+            raise ValueError(
+                f"{path} is damaged, or is not a hipjax model file: {error}"
+            ) from error
 
 
 def _encode(value: Any, arrays: dict[str, Any]) -> Any:
@@ -83,7 +95,9 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
     if type(value) is dict:
         return {"dict": [_encode(item, arrays) for item in value.items()]}
     if callable(value):
-        return {"context": None if value is neighbourhood else getattr(value, "__name__", "unnamed")}
+        return {
+            "context": None if value is neighbourhood else getattr(value, "__name__", "unnamed")
+        }
     raise TypeError(f"cannot save a {type(value).__name__}: expected something that hipjax fitted")
 
 
@@ -103,7 +117,9 @@ def _decode(value: Any, arrays: Any, context: Context | None) -> Any:
             return container(_decode(item, arrays, context) for item in content)
         case "context":
             if content is not None and context is None:
-                raise _Refusal(f"the model has its own context function, {content}. Pass it as `context`.")
+                raise _Refusal(
+                    f"the model has its own context function, {content}. Pass it as `context`."
+                )
             return neighbourhood if content is None else context
     record = _RECORDS[kind](**{k: _decode(v, arrays, context) for k, v in content.items()})
     if isinstance(record, Model):
@@ -113,6 +129,10 @@ def _decode(value: Any, arrays: Any, context: Context | None) -> Any:
 
 def _check_shapes(model: Model) -> None:
     stack, unit = model.offset.shape[:-1], jax.ShapeDtypeStruct((model.channels,), jnp.float32)
-    expected = [stack + x.shape for x in jax.tree.leaves(jax.eval_shape(blank, model.config, unit, unit))]
+    expected = [
+        stack + x.shape for x in jax.tree.leaves(jax.eval_shape(blank, model.config, unit, unit))
+    ]
     if (found := [x.shape for x in jax.tree.leaves(model)]) != expected:
-        raise _Refusal(f"its config and context function call for shapes {expected}, but it holds {found}")
+        raise _Refusal(
+            f"its config and context function call for shapes {expected}, but it holds {found}"
+        )

@@ -31,12 +31,16 @@ class Source:
                 "images: training reads a stream many times, but an iterator or generator can be "
                 "read only once. Pass a function that returns one."
             )
-        if isinstance(images, str | bytes) or not (callable(images) or isinstance(images, Iterable)):
+        if isinstance(images, str | bytes) or not (
+            callable(images) or isinstance(images, Iterable)
+        ):
             raise TypeError(
-                f"images: expected an array, a list of images or a stream, got {type(images).__name__}"
+                f"images: expected an array, a list or a stream, got {type(images).__name__}"
             )
         if any(field is not None for field in data[1:]):
-            raise ValueError("a stream's weights, sizes and missing go in the hipjax.Batch that it yields")
+            raise ValueError(
+                "a stream's weights, sizes and missing go in the hipjax.Batch that it yields"
+            )
 
     def __iter__(self) -> Iterator[Batch]:
         if not self.is_stream:
@@ -59,7 +63,10 @@ class Batches:
         self.count: int | None = None
         self.usual_shape: tuple[int, ...] | None = None
         images = source.data.images
-        if not source.is_stream and sum(map(np.size, images if is_list(images) else [images])) <= KEPT_VALUES:
+        if (
+            not source.is_stream
+            and sum(map(np.size, images if is_list(images) else [images])) <= KEPT_VALUES
+        ):
             self.kept = list(self._read())
 
     def __iter__(self) -> Iterator[Batch]:
@@ -71,7 +78,7 @@ class Batches:
         for part in self.source:
             pieces = collate(part, self.channels) if is_list(part.images) else self._slices(part)
             for indices, batch in pieces:
-                refuse_non_finite(batch, self.channels, seen + np.asarray(indices))
+                refuse_non_finite(batch, self.channels, [seen + i for i in indices])
                 # Waiting here keeps the reader from running ahead of the device without bound.
                 yield jax.block_until_ready(dequantised(self.key, batch, self.channels))
             seen += len(part.images)
@@ -82,7 +89,7 @@ class Batches:
             )
         self.count = seen
 
-    def _slices(self, part: Batch) -> Iterator[tuple[np.ndarray, Batch]]:
+    def _slices(self, part: Batch) -> Iterator[tuple[range, Batch]]:
         """An array in equal slices. A stream's arrays of unusual shapes are padded to a canvas."""
         part = check(part, self.channels)
         *leading, height, width = grid_shape(part.images.shape, self.channels)
@@ -102,12 +109,14 @@ class Batches:
         if count % length and part.weights is None:
             part = part._replace(weights=np.ones(count))
         if (length, *shape) == (count, height, width):
-            yield np.arange(count), part
+            yield range(count), part
             return
         tails = Batch(shape + part.images.shape[3:], (2,), shape, ())
         for start in range(0, count, length):
-            fields = (_slice(x, tail, count, start, length) for x, tail in zip(part, tails, strict=True))
-            yield np.arange(start, start + length), Batch(*fields)
+            fields = (
+                _slice(x, tail, count, start, length) for x, tail in zip(part, tails, strict=True)
+            )
+            yield range(start, start + length), Batch(*fields)
 
 
 def _slice(x: Any, tail: tuple[int, ...], count: int, start: int, length: int) -> np.ndarray | None:
@@ -115,4 +124,6 @@ def _slice(x: Any, tail: tuple[int, ...], count: int, start: int, length: int) -
     if x is None:
         return None
     rows = np.broadcast_to(x, (count, *x.shape[x.ndim - len(tail) :]))[start : start + length]
-    return np.pad(rows, [(0, new - old) for new, old in zip((length, *tail), rows.shape, strict=True)])
+    return np.pad(
+        rows, [(0, new - old) for new, old in zip((length, *tail), rows.shape, strict=True)]
+    )

@@ -58,9 +58,10 @@ def train(
             history = History(np.append(history.objective, objective), Status(status), starved)
             if history.status == Status.NOT_FINITE:
                 raise FloatingPointError(
-                    f"step {len(history.objective)} of training met NaN or infinity. Check that some "
-                    "pixels count (see weights, sizes and missing), that no-data values such as 1e30 "
-                    "are marked as missing, and that a starting model is finite and in the images' units."
+                    f"step {len(history.objective)} of training met NaN or infinity. Check that "
+                    "some pixels count (see weights, sizes and missing), that no-data values such "
+                    "as 1e30 are marked as missing, and that a starting model is finite and in "
+                    "the images' units."
                 )
             best, state = (best, best) if history.status == Status.FELL else (state, updated)
             bar.set_postfix(objective=f"{objective:.4f}", refresh=False)

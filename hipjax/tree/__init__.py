@@ -3,8 +3,8 @@
 >>> import jax.numpy as jnp
 >>> leaves, root = jnp.zeros((2, 2, 3)), jnp.log(jnp.array([[[0.9, 0.1]]]))
 >>> transitions = (jnp.full((2, 3), 1 / 3), jnp.array([0.5, 0.5]))
->>> infer((leaves, root), transitions).posterior[1].round(2).ravel()
-Array([0.9, 0.1], dtype=float32)
+>>> print(f"{infer((leaves, root), transitions).posterior[1][0, 0, 0]:.3f}")
+0.900
 """
 
 from hipjax.tree.inference import Inference, infer, log_partition, most_probable

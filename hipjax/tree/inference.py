@@ -56,9 +56,13 @@ def infer(log_potentials: Sequence[ArrayLike], transitions: Sequence[ArrayLike])
     for level, (up, down) in enumerate(zip(ups, downs, strict=True)):
         labels, shape = forest.shapes[level][-1], jnp.shape(transitions[level])
         posterior.append(forest.unpack(down.posterior[:labels], level))
-        count = recursions.transition_counts(up, down, forest.transitions[level], forest.real(level))
+        count = recursions.transition_counts(
+            up, down, forest.transitions[level], forest.real(level)
+        )
         counts.append(count[: math.prod(shape[:-1]), :labels].reshape(shape))
-    return Inference(forest.by_image(recursions.log_partition(ups)), tuple(posterior), tuple(counts))
+    return Inference(
+        forest.by_image(recursions.log_partition(ups)), tuple(posterior), tuple(counts)
+    )
 
 
 @jax.jit

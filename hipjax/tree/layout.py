@@ -40,7 +40,7 @@ def pool(children: Array, combine: Callable[[Array, Array], Array]) -> Array:
 
 def inherit(parents: Array) -> Array:
     """Give each child its parent's value."""
-    return jnp.concatenate([parents] * 4, axis=-1)
+    return jnp.repeat(parents[..., None, :], 4, axis=-2).reshape(*parents.shape[:-1], -1)
 
 
 def pack(grid: Array, side: int) -> Array:

@@ -61,7 +61,9 @@ def downward_step(parent: Array, up: Upward, transition: Array) -> tuple[Array, 
     return posterior, Downward(posterior, incoming)
 
 
-def transition_counts(up: Upward, down: Downward, transition: Array, counted: Array | None) -> Array:
+def transition_counts(
+    up: Upward, down: Downward, transition: Array, counted: Array | None
+) -> Array:
     """Equation 3 summed over the `counted` sites (all, if None): the counts of equation 13."""
     incoming = down.incoming if counted is None else jnp.where(counted[None], down.incoming, 0)
     return transition * contract("bn,an->ba", incoming, up.likelihood)
@@ -71,7 +73,9 @@ def upward(log_potentials: Sequence[Array], transitions: Array) -> list[Upward]:
     return sweeps.ascend(upward_step, jnp.multiply, log_potentials, transitions)
 
 
-def downward(ups: Sequence[Upward], transitions: Array, weights: Array | None = None) -> list[Downward]:
+def downward(
+    ups: Sequence[Upward], transitions: Array, weights: Array | None = None
+) -> list[Downward]:
     """Posteriors, multiplied by each tree's weight if there is one."""
     root = ups[-1].message
     above = pad_to(jnp.ones_like(root[:1]) if weights is None else weights[None], root.shape)

@@ -16,7 +16,7 @@ from hipjax.tree import layout
 
 Result = TypeVar("Result")
 
-PEELED = 2
+PEELED = 3
 
 
 def ascend(
@@ -25,7 +25,7 @@ def ascend(
     levels: Sequence[Any],
     transitions: Array,
 ) -> list[Result]:
-    """From the leaves up: `message, result = step(children's messages combined, level, transition)`."""
+    """From the leaves up: `message, result = step(messages combined, level, transition)`."""
     peeled, trees = _peeled(len(levels)), jax.tree.leaves(levels[-1])[0].shape[-1]
     below, results = None, []
     for index in range(peeled):
@@ -53,7 +53,7 @@ def descend(
     peeled, trees = _peeled(len(levels)), above_roots.shape[-1]
     above, results = above_roots, []
 
-    def body(above: Array, inputs: tuple[Any, Array]) -> tuple[Array, tuple[Array, Result]]:
+    def body(above: Array, inputs: tuple[Any, Array]) -> tuple[Array, Any]:
         state, result = step(above, *inputs)
         return layout.inherit(_narrow(state, 4, trees)), (state, result)
 

@@ -1,0 +1,133 @@
+"""The paper's model against its peers, through each interface, and at each size.
+
+Runs on JAX's default device: `python benchmarks/speed.py [peers] [interfaces] [sizes] [cold]`.
+"""
+
+import argparse
+import functools
+import os
+import resource
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import describe_machine, in_fresh_process, race, seconds
+
+import hipjax as hj
+
+CONFIG = hj.Config.paper(levels=5, labels=16)
+WORKLOAD = (128, 128, 128)
+
+
+def pictures(shape, seed=0):
+    """Smooth structure with noise of varying strength, as 8-bit integers."""
+    rng = np.random.default_rng(seed)
+    walk = rng.standard_normal(shape, np.float32).cumsum(1).cumsum(2)
+    noise = rng.standard_normal(shape, np.float32)
+    return (
+        (128 + 80 * np.sin(walk / 200) + noise * (6 + 5 * np.sin(walk / 90)))
+        .clip(0, 255)
+        .astype(np.uint8)
+    )
+
+
+def workload(shape=WORKLOAD):
+    key = jax.random.key(0)
+    model, _ = hj.fit(key, pictures((10, 128, 128)), CONFIG, steps=10, progress=False)
+    return model, hj.dequantise(key, pictures(shape, seed=1))
+
+
+def against_peers():
+    import peers
+
+    model, images = workload()
+    mapped = jax.jit(jax.vmap(hj.log_prob, (None, 0)))
+    calls = {
+        ("log_prob", "hipjax"): lambda: hj.log_prob(model, images),
+        ("log_prob", "hipjax, user's jit(vmap)"): lambda: mapped(model, images),
+        ("em_step", "hipjax"): lambda: hj.em_step(model, images),
+    }
+    sites_in_a_tree = sum(4**level for level in range(CONFIG.levels))
+    shape = (images.size // 4**CONFIG.levels, sites_in_a_tree, 12)
+    trees = np.random.default_rng(0).standard_normal(shape, np.float32)
+    for peer in (peers.dynamax, peers.gmmx, peers.scikit_learn):
+        for (task, form), call in peer(trees, CONFIG.labels).items():
+            calls[task, f"{peer.__name__}, {form}"] = call
+    _, times = race(calls)
+    print("| task | code | megapixels a second | hipjax is faster by |\n|---|---|---|---|")
+    for (task, code), time in sorted(times.items(), key=lambda item: (item[0][0], item[1])):
+        rate, ratio = images.size / time / 1e6, time / times[task, "hipjax"]
+        print(f"| {task} | {code} | {rate:.1f} | {ratio:.1f} |")
+
+
+def interfaces():
+    model, images = workload()
+    key, integers = jax.random.key(1), jnp.asarray(pictures(WORKLOAD))
+    sizes = jnp.asarray(np.random.default_rng(0).integers(120, 129, (len(images), 2)))
+
+    def gradient(argument):
+        return jax.jit(jax.grad(lambda *point: hj.log_prob(*point).sum(), argument))
+
+    functions = {
+        "log_prob": hj.log_prob,
+        "log_prob with sizes": functools.partial(hj.log_prob, sizes=sizes),
+        "grad(log_prob), images": gradient(1),
+        "grad(log_prob), model": gradient(0),
+        "jit(vmap(grad(log_prob)))": jax.jit(jax.vmap(jax.grad(hj.log_prob, 1), (None, 0))),
+        "em_step": hj.em_step,
+        "em_step with sizes": functools.partial(hj.em_step, sizes=sizes),
+        "bits_per_dim": lambda model, _: hj.bits_per_dim(key, model, integers),
+        "posterior": hj.posterior,
+        "most_probable_labels": hj.most_probable_labels,
+        "pixel_log_prob": hj.pixel_log_prob,
+        "sample": lambda model, images: hj.sample(key, model, images.shape),
+    }
+    first, times = race(
+        {name: functools.partial(f, model, images) for name, f in functions.items()}
+    )
+    print("| call | first call, s | time over log_prob's |\n|---|---|---|")
+    for name, time in times.items():
+        print(f"| {name} | {first[name]:.1f} | {time / times['log_prob']:.1f} |")
+
+
+def sizes():
+    shapes = [(2048, 32, 32), WORKLOAD, (14, 321, 481), (1, 1531, 2047), (1, 4096, 4096)]
+    calls = {}
+    for shape in shapes:
+        model, images = workload(shape)
+        calls |= {
+            (shape, f): functools.partial(f, model, images) for f in (hj.log_prob, hj.em_step)
+        }
+    _, times = race(calls)
+    print("| images | log_prob, ns a pixel | em_step, ns a pixel |\n|---|---|---|")
+    for shape in shapes:
+        cells = [f"{times[shape, f] / np.prod(shape) * 1e9:.1f}" for f in (hj.log_prob, hj.em_step)]
+        print(f"| {' x '.join(map(str, shape))} | {' | '.join(cells)} |")
+
+
+def _fit_twice(shape, steps):
+    batches = [pictures(shape, seed) for seed in range(2)]
+    fit = functools.partial(hj.fit, jax.random.key(0), config=CONFIG, steps=steps, progress=False)
+    times = [seconds(functools.partial(fit, images)) for images in batches]
+    return *times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # KiB, on Linux.
+
+
+def cold():
+    print(
+        "| fit in a new process | first, s | second, s | peak host memory, GiB |\n|---|---|---|---|"
+    )
+    for shape, steps in [((10, 128, 128), 50), ((1, 4096, 4096), 5)]:
+        cells = " | ".join(f"{x:.2f}" for x in in_fresh_process(_fit_twice, shape, steps))
+        print(f"| {' x '.join(map(str, shape))}, at most {steps} steps | {cells} |")
+
+
+PARTS = {"cold": cold, "peers": against_peers, "interfaces": interfaces, "sizes": sizes}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    # The processes of `cold` share the accelerator with this one.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    for part in parser.parse_args().parts:
+        print(f"\n{part}: {describe_machine()}\n")
+        PARTS[part]()

@@ -1,0 +1,42 @@
+"""How the benchmarks measure."""
+
+import concurrent.futures
+import multiprocessing
+import platform
+import statistics
+import time
+
+import jax
+
+
+def seconds(call):
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def race(calls, rounds=7, least=0.25):
+    """Each call's first time and its median after that, in seconds.
+
+    The calls take turns, so that a busy spell on the machine falls on all of them. A turn lasts
+    `least` seconds, so that caches and thread pools are warm for most of it.
+    """
+    first = {name: seconds(call) for name, call in calls.items()}
+    times = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            turn = [seconds(call)]
+            while sum(turn) < least:
+                turn.append(seconds(call))
+            times[name].append(statistics.median(turn))
+    return first, {name: statistics.median(turns) for name, turns in times.items()}
+
+
+def in_fresh_process(function, *arguments):
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, mp_context=context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def describe_machine():
+    return f"{jax.devices()[0].device_kind} ({platform.machine()}), JAX {jax.__version__}"

@@ -1,0 +1,65 @@
+import jax
+import numpy as np
+import pytest
+from skimage import data
+
+import hipjax as hj
+
+# Users may run under these, so hipjax must not lean on implicit promotion.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(scope="session")
+def photographs():
+    """Six 32x32 pieces of a photograph, as 8-bit integers."""
+    camera = data.camera()
+    corners = [(20, 20), (100, 200), (150, 260), (300, 280), (400, 100), (420, 400)]
+    return np.stack([camera[y : y + 32, x : x + 32] for y, x in corners])
+
+
+@pytest.fixture(scope="session")
+def images(photographs):
+    """The same pieces as continuous values."""
+    noise = np.random.default_rng(1).uniform(-0.5, 0.5, photographs.shape)
+    return (photographs + noise).astype(np.float32)
+
+
+@pytest.fixture(scope="session")
+def config():
+    return hj.Config.paper(levels=3, labels=4)
+
+
+@pytest.fixture(scope="session")
+def model(key, images, config):
+    return hj.fit(key, images, config, steps=5)[0]
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA compiles something."""
+    events = []
+
+    def record(event, _duration, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(record)

@@ -1,0 +1,94 @@
+import json
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import hipjax as hj
+from hipjax.pyramid import Lifting, Step
+from tests.helpers import assert_close, random_model, stack
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.hip"
+
+
+def test_round_trip_is_exact(path, model, images):
+    own = Lifting((Step("odd", (-0.3, -0.7)),), gain=1.1)
+    other = random_model(hj.Config(levels=2, labels=(3, 2), channels=2, pyramid=own, radius=2))
+    saved = {"one": model, 2: [other, stack([model, model])], "stats": hj.e_step(model, images)}
+    for value in saved.values():
+        hj.save(path, value)
+        loaded = hj.load(str(path))
+        assert jax.tree.structure(loaded) == jax.tree.structure(value)
+        assert_close(loaded, value, 0)
+    hj.save(path, saved)
+    assert list(hj.load(path)) == list(saved)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_format_version_1_still_gives_the_same_density():
+    model, image, log_prob = hj.load(Path(__file__).with_name("version1.npz"))
+    assert_close(hj.log_prob(model, image), log_prob)
+
+
+def test_a_context_function_must_be_given_again(path):
+    def corners(window):
+        return window[::2, ::2].ravel()
+
+    model = random_model(hj.Config(levels=1, context=corners))
+    hj.save(path, model)
+    assert hj.load(path, context=corners).config == model.config
+    with pytest.raises(ValueError, match="its own context function, corners"):
+        hj.load(path)
+    with pytest.raises(ValueError, match="call for shapes"):
+        hj.load(path, context=lambda window: window.ravel())
+
+
+def test_a_newer_file_asks_for_an_upgrade(path):
+    header = json.dumps({"format": "hipjax", "version": 2}).encode()
+    with path.open("wb") as file:
+        np.savez(file, header=np.frombuffer(header, np.uint8))
+    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+        hj.load(path)
+
+
+def test_damage_is_an_error_or_harmless(path, rng):
+    model = random_model(hj.Config(levels=1, labels=2))
+    hj.save(path, model)
+    whole = path.read_bytes()
+    for length in range(0, len(whole), 97):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="damaged"):
+            hj.load(path)
+    errors = []
+    for position in rng.integers(len(whole), size=400):
+        damaged = bytearray(whole)
+        damaged[position] ^= 1 << rng.integers(8)
+        path.write_bytes(damaged)
+        try:
+            loaded = hj.load(path)
+        except ValueError as error:
+            errors.append(str(error))
+        else:
+            assert_close(loaded, model, 0)
+    assert len(errors) > 200
+    assert all("damaged" in error for error in errors)
+
+
+def test_a_failed_save_keeps_the_old_file(monkeypatch, path, model):
+    def fill_the_disk(file, **_):
+        file.write(b"half")
+        raise OSError("no space left")
+
+    hj.save(path, model)
+    with pytest.raises(TypeError, match="cannot save a set"):
+        hj.save(path, {1})
+    monkeypatch.setattr(np, "savez", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        hj.save(path, model)
+    assert_close(hj.load(path), model, 0)
+    assert os.listdir(path.parent) == [path.name]

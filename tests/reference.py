@@ -1,0 +1,163 @@
+"""Independent answers: plain float64 NumPy, written from the paper with no thought of speed."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+
+
+def enumerate_labellings(log_potentials, transitions):
+    """Sum over all labellings of `[h, w, labels]` levels; `transitions[-1]` is the root prior."""
+    nodes = [(k, *x) for k, level in enumerate(log_potentials) for x in np.ndindex(level.shape[:2])]
+    counts = [log_potentials[k].shape[-1] for k, _, _ in nodes]
+    labellings = np.array(list(itertools.product(*map(range, counts))))
+    label = dict(zip(nodes, labellings.T, strict=True))
+
+    def entry(k, y, x):
+        is_root = k == len(log_potentials) - 1
+        return (label[k, y, x],) if is_root else (label[k + 1, y // 2, x // 2], label[k, y, x])
+
+    joint = np.zeros(len(labellings))
+    for k, y, x in nodes:
+        joint += np.asarray(log_potentials[k], float)[y, x, label[k, y, x]]
+        joint += np.log(np.asarray(transitions[k], float))[entry(k, y, x)]
+    log_partition = np.logaddexp.reduce(joint)
+    probability = np.exp(joint - log_partition)
+    posterior = [np.zeros(level.shape) for level in log_potentials]
+    best = [np.zeros(level.shape[:2], int) for level in log_potentials]
+    pairs = [np.zeros(np.shape(transition)) for transition in transitions]
+    for k, y, x in nodes:
+        np.add.at(posterior[k][y, x], label[k, y, x], probability)
+        np.add.at(pairs[k], entry(k, y, x), probability)
+        best[k][y, x] = label[k, y, x][joint.argmax()]
+    return SimpleNamespace(
+        log_partition=log_partition, posterior=posterior, best=best, counts=pairs
+    )
+
+
+def haar(image):
+    """Coarse `[h, w, C]`, and details `[h, w, 3 C]` with NaN for those that do not exist."""
+
+    def halve(x):
+        low, high = x[::2].copy(), np.full_like(x[::2], np.nan)
+        pairs = len(x) // 2
+        high[:pairs] = x[1::2] - x[: 2 * pairs : 2]
+        low[:pairs] += high[:pairs] / 2
+        return low.swapaxes(0, 1), high.swapaxes(0, 1)
+
+    low, high = halve(image)
+    (coarse, across), (down, diagonal) = halve(low), halve(high)
+    return coarse, np.concatenate([across, down, diagonal], -1)
+
+
+def features(model, image):
+    """Each level's context `f` and details `g`, and the coarsest image, all standardised."""
+    image = np.asarray(image, float).reshape(*image.shape[:2], -1)
+    image = (image - np.asarray(model.offset, float)) / np.asarray(model.scale, float)
+    levels = []
+    for _ in range(model.config.levels):
+        image, g = haar(image)
+        height, width, _ = image.shape
+        wide = np.pad(image, [(1, 1), (1, 1), (0, 0)], mode="edge")
+        around = [wide[y : y + height, x : x + width] - image for y, x in np.ndindex(3, 3)]
+        around[4] = image
+        levels.append((np.concatenate(around, -1), g))
+    return levels, image
+
+
+def gaussian(coefficients, log_spread):
+    """The paper's M, g-bar and Lambda for one chain of regressions."""
+    coefficients, details = np.asarray(coefficients, float), len(log_spread)
+    unmix = np.linalg.inv(np.eye(details) - np.tril(coefficients[:, -details:], -1))
+    factor = unmix * np.exp(np.asarray(log_spread, float))
+    return unmix @ coefficients[:, 1:-details], unmix @ coefficients[:, 0], factor @ factor.T
+
+
+def log_normal(coefficients, log_spread, f, g):
+    if not np.isnan(g).any():
+        weights, mean, covariance = gaussian(coefficients, log_spread)
+        residual = g - weights @ f - mean
+        distance = residual @ np.linalg.solve(covariance, residual)
+        return -0.5 * (distance + np.linalg.slogdet(2 * np.pi * covariance)[1])
+    # On an odd edge: the chain of the details that exist, the others counting as zero.
+    x, total = np.concatenate([[1], f, np.nan_to_num(g)]), 0.0
+    for j in np.flatnonzero(~np.isnan(g)):
+        before = 1 + len(f) + j
+        z = (g[j] - coefficients[j, :before] @ x[:before]) / np.exp(log_spread[j])
+        total -= 0.5 * z**2 + log_spread[j] + 0.5 * np.log(2 * np.pi)
+    return total
+
+
+def factors(model, image):
+    """Log-potentials, transitions, and the log of all that does not depend on the labels."""
+    levels, coarsest = features(model, image)
+    coefficients, log_spread = (np.asarray(x, float) for x in model.emissions)
+    counts, potentials = model.config.label_counts, []
+    for k, (f, g) in enumerate(levels):
+        potentials.append(np.zeros((*g.shape[:2], counts[k])))
+        for y, x, a in np.ndindex(potentials[k].shape):
+            potentials[k][y, x, a] = log_normal(
+                coefficients[k, a], log_spread[k, a], f[y, x], g[y, x]
+            )
+    table = np.asarray(model.transitions, float)
+    transitions = [table[k, : counts[k + 1], : counts[k]] for k in range(len(counts) - 1)]
+    transitions.append(table[-1, 0, : counts[-1]])
+    top = [np.asarray(x[0], float) for x in model.coarsest]
+    rest = sum(
+        log_normal(*top, np.zeros(0), pixel) for pixel in coarsest.reshape(-1, model.channels)
+    )
+    rest -= image.shape[0] * image.shape[1] * np.log(np.abs(np.asarray(model.scale, float))).sum()
+    return potentials, transitions, rest
+
+
+def upward_downward(log_potentials, transitions):
+    """Equations 3-8 in logs: log Pr(I), and Pr(a, parent's label, x | I) as `[h, w, parent, a]`."""
+    logsumexp, top = np.logaddexp.reduce, len(log_potentials) - 1
+    log_pi = [np.log(np.atleast_2d(transition)) for transition in transitions]
+    u, u_tilde = [level.copy() for level in log_potentials], []
+    for k in range(top + 1):
+        u_tilde.append(logsumexp(log_pi[k] + u[k][:, :, None], -1))  # (6)
+        for y, x in np.ndindex(u[k].shape[:2]) if k < top else ():
+            u[k + 1][y // 2, x // 2] += u_tilde[k][y, x]  # (5)
+    log_probability, joint, d = u_tilde[top].sum(), [], None
+    for k in reversed(range(top + 1)):
+        y, x = np.indices(u[k].shape[:2]) // 2
+        above = log_probability if k == top else u[k + 1][y, x] + d[y, x]
+        d_tilde = above - u_tilde[k]  # (8)
+        d = logsumexp(log_pi[k] + d_tilde[..., None], -2)  # (7)
+        joint.insert(
+            0, np.exp(u[k][:, :, None] + d_tilde[..., None] + log_pi[k] - log_probability)
+        )  # (3)
+    return log_probability, joint
+
+
+def log_prob(model, image):
+    potentials, transitions, rest = factors(model, image)
+    return upward_downward(potentials, transitions)[0] + rest
+
+
+def sites(model, images):
+    """For each level, `f`, `g` and the joint posterior of equation 3 over all images' sites."""
+    by_image = []
+    for image in images:
+        joint = upward_downward(*factors(model, image)[:2])[1]
+        levels = zip(features(model, image)[0], joint, strict=True)
+        by_image.append([[x.reshape(-1, *x.shape[2:]) for x in (f, g, p)] for (f, g), p in levels])
+    return [
+        list(map(np.concatenate, zip(*level, strict=True))) for level in zip(*by_image, strict=True)
+    ]
+
+
+def update_gaussian(f, g, posterior):
+    """Equations 9-12 for one label."""
+    weight = posterior / posterior.sum()
+
+    def outer(a, b):
+        return (weight[:, None] * a).T @ b  # (9)
+
+    f_mean, g_mean = weight @ f, weight @ g
+    cross, own = outer(g, f) - np.outer(g_mean, f_mean), outer(f, f) - np.outer(f_mean, f_mean)
+    weights = cross @ np.linalg.inv(own)  # (10)
+    mean = g_mean - weights @ f_mean  # (11)
+    residual = g - f @ weights.T
+    return weights, mean, outer(residual, residual) - np.outer(mean, mean)  # (12)
