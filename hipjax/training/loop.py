@@ -55,7 +55,7 @@ def train(
             previous = float(history.objective[-1]) if len(history.objective) else -math.inf
             updated, info = step(state, previous)
             objective, status, starved = jax.device_get(info)
-            history = History(np.append(history.objective, objective), Status(status), starved)
+            history = History(np.append(history.objective, objective), Status(int(status)), starved)
             if history.status == Status.NOT_FINITE:
                 raise FloatingPointError(
                     f"step {len(history.objective)} of training met NaN or infinity. Check that "
