@@ -3,7 +3,8 @@
 from hipjax import pyramid, tree
 from hipjax.batch import Batch
 from hipjax.collate import pad
-from hipjax.fitting import fit
+from hipjax.fitting.phases import EM, Gradient, Growth, StepwiseEM
+from hipjax.fitting.plan import fit
 from hipjax.hip.config import Config
 from hipjax.hip.density import (
     bits_per_dim,
@@ -13,10 +14,12 @@ from hipjax.hip.density import (
     posterior,
     site_log_prob,
 )
-from hipjax.hip.em import Statistics, e_step, em_step, m_step
+from hipjax.hip.em import e_step, em_step, m_step
+from hipjax.hip.free import constrain, unconstrain
 from hipjax.hip.model import Model, rescale
 from hipjax.hip.sampling import sample
 from hipjax.hip.start import init
+from hipjax.hip.statistics import Statistics
 from hipjax.io import load, save
 from hipjax.noise import dequantise
 from hipjax.status import Info, Status
@@ -25,14 +28,19 @@ from hipjax.training.loop import History
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "EM",
     "Batch",
     "Config",
+    "Gradient",
+    "Growth",
     "History",
     "Info",
     "Model",
     "Statistics",
     "Status",
+    "StepwiseEM",
     "bits_per_dim",
+    "constrain",
     "dequantise",
     "e_step",
     "em_step",
@@ -51,4 +59,5 @@ __all__ = [
     "save",
     "site_log_prob",
     "tree",
+    "unconstrain",
 ]

@@ -6,6 +6,7 @@ in Cholesky form, and it stays a proper density when some details do not exist: 
 and their links drop out of the chain.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -43,9 +44,10 @@ def log_density(
     x: Float[Array, "size sites"],
     present: Bool[Array, "groups sites"] | None,
     log_unit: Float[Array, " details"],
-) -> Float[Array, "labels sites"]:
-    """Log-density of the details given the context.
+) -> tuple[Float[Array, "labels _"], Float[Array, "labels sites"]]:
+    """Log-density of the details given the context, as a peak and a distance to subtract from it.
 
+    The distance is half the squared Mahalanobis distance.
     `present` covers the details in equal, consecutive groups. `log_unit` is the log of each
     detail's unit of measure, which turns the result into a density in the data's own units.
     """
@@ -54,14 +56,17 @@ def log_density(
     rows = _residual_filters(gaussians) * (jnp.exp(-gaussians.log_spread) / 2**0.5)[..., None]
     whitened = contract("rp,pn->rn", rows.swapaxes(0, 1).reshape(-1, size), x)
     peaks = -(gaussians.log_spread.T + log_unit[:, None] + HALF_LOG_TWO_PI)
-    # Added one by one, the terms fuse into a single pass, which a reduction does not on CPU.
-    terms = [
-        peak[:, None] - z * z for peak, z in zip(peaks, jnp.split(whitened, details), strict=True)
-    ]
-    if present is not None:
-        masks = (present[detail * len(present) // details, None] for detail in range(details))
-        terms = [jnp.where(mask, term, 0) for mask, term in zip(masks, terms, strict=True)]
-    return sum(terms[1:], terms[0])
+
+    def add_up(terms: list[Array]) -> Array:
+        # Added one by one, the terms fuse into a single pass, which a reduction does not on CPU.
+        if present is None:
+            return functools.reduce(jnp.add, terms)
+        each = details // len(present)
+        groups = (functools.reduce(jnp.add, terms[i : i + each]) for i in range(0, details, each))
+        masked = (jnp.where(m[None], group, 0) for m, group in zip(present, groups, strict=True))
+        return functools.reduce(jnp.add, masked)
+
+    return add_up(list(peaks[..., None])), add_up([z * z for z in jnp.split(whitened, details)])
 
 
 def moments(
@@ -71,7 +76,7 @@ def moments(
 ) -> Float[Array, "labels _ size size"]:
     """Sums of `x x'` weighted by the posterior, for each group over the sites that have it.
 
-    This is equation 9 before its division. As `x` starts with 1, entry `[0, 0]` is the count.
+    This is equation 9 before its division.
     """
     weights = (
         posterior[:, None] if present is None else jnp.where(present[None], posterior[:, None], 0)
@@ -97,14 +102,14 @@ def expected_log_density(
 def refit(
     gaussians: Gaussians,
     moments: Float[Array, "labels groups size size"],
+    count: Float[Array, "labels groups"],
     log_floor: Float[Array, " details"],
 ) -> Gaussians:
     """Weighted least squares (equations 10-12), with spreads of at least `exp(log_floor)`.
 
-    A regression that saw no data is returned as it is.
+    `count` is the number of sites in `moments`. A regression that saw none is returned as it is.
     """
     groups, details = moments.shape[1], gaussians.log_spread.shape[-1]
-    count = moments[..., 0, 0]
     mean_moments = divide(moments, count[..., None, None])
     by_group = jax.vmap(jax.vmap(_regress, (None, 0)))(_residual_filters(gaussians), mean_moments)
     own = np.arange(details) * groups // details, np.arange(details)
@@ -134,6 +139,17 @@ def sample(
         return x.at[first + detail].set(jnp.where(present[detail], value, 0))
 
     return lax.fori_loop(0, len(noise), link, stack(context, jnp.zeros_like(noise)))[first:]
+
+
+def whitening(moments: Float[Array, "size size"]) -> Float[Array, "size size"]:
+    """Lower-triangular rows that make data with these second moments uncorrelated and of size 1.
+
+    A value that the earlier ones all but determine is not magnified to match.
+    """
+    if not moments.size:
+        return moments
+    rows, variance = _regress(jnp.eye(len(moments), dtype=moments.dtype), moments)
+    return rows * lax.rsqrt(jnp.maximum(variance, 1e-4 * jnp.diagonal(moments)))[:, None]
 
 
 def stack(context: Array, details: Array) -> Array:

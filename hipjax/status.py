@@ -19,6 +19,8 @@ class Status(enum.IntEnum):
     """The objective fell by more than rounding error."""
     NOT_FINITE = 3
     """The step met NaN or infinity, and returned the parameters that it was given."""
+    COMPLETE = 4
+    """A phase of fixed length, such as a learning-rate schedule, has run its course."""
 
 
 class Info(NamedTuple):

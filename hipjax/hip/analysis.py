@@ -1,24 +1,27 @@
 """From pixels to what the model explains: a pyramid, and which of its values count."""
 
+import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from hipjax import lifting, pyramid
 from hipjax.batch import Batch
+from hipjax.hip import context
 from hipjax.hip.model import Model
+from hipjax.numerics import divide
 
 
 class Level(NamedTuple):
-    """One pyramid level of a batch, in standardised units.
+    """One pyramid level of a batch, in standardised units. Each field is `[N, planes, h, w]`.
 
     Attributes:
-        coarse: `[N, channels, h + 2 radius, w + 2 radius]`, the coarser image with its true edges
-            repeated: the source of contexts.
-        details: `[N, 3 channels, h, w]`.
-        present: `[N, 3 or 1, h, w]`, the bands that exist and depend on no missing pixel.
-        real: `[N, 1, h, w]`, the sites that are not padding.
+        coarse: the coarser image, with a margin that repeats its true edges.
+        details: band by band, with a margin of zeros if neighbours are in the context.
+        present: the bands that exist and depend on no missing pixel; one plane if all agree.
+        real: the sites that are not padding.
     """
 
     coarse: Array
@@ -27,13 +30,34 @@ class Level(NamedTuple):
     real: Array
 
 
-class Analysis(NamedTuple):
-    """A batch's levels, finest first, and its coarsest image `[N, channels, h, w]`, masked."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Analysis:
+    """A batch as the model sees it. Every leaf has the images as its first axis.
+
+    Attributes:
+        levels: finest first.
+        coarsest, coarsest_present: the coarsest image `[N, channels, h, w]`, and its mask.
+        log_det: the pyramid's log-determinant, shared out over that mask.
+        weights: `[N]`.
+        complete: whether every detail of every tree is known to count.
+        padded: whether some trees may hold nothing but padding.
+    """
 
     levels: list[Level]
     coarsest: Array
     coarsest_present: Array
     log_det: Array
+    weights: Array
+    complete: bool = dataclasses.field(metadata={"static": True})
+    padded: bool = dataclasses.field(metadata={"static": True})
+
+    def values(self) -> Array:
+        """How many values of each image the density covers: all, unless some are missing."""
+        dtype, bands = self.coarsest.dtype, pyramid.BANDS
+        masks = [(level.present, bands // level.present.shape[1]) for level in self.levels]
+        sites = sum(mask.sum((1, 2, 3), dtype) * times for mask, times in masks)
+        return self.coarsest.shape[1] * (sites + self.coarsest_present.sum((1, 2, 3), dtype))
 
 
 def analyse(model: Model, flat: Batch) -> Analysis:
@@ -49,27 +73,42 @@ def analyse(model: Model, flat: Batch) -> Analysis:
         image, details, log_det = pyramid.split(image, wavelet, sizes)
         present = pyramid.present(shape, sizes)[:, 0]
         if sizes is None and shape[-2] % 2 == shape[-1] % 2 == 0:
-            present = present[:, :1]  # The bands agree, and moments cost less for one group.
+            present = present[:, :1]  # Moments cost less for one group than for three.
         if spoiled is not None:
             coarse, bands, _ = pyramid.split(spoiled.astype(model.dtype), wavelet.reach(), sizes)
             spoiled = coarse > 0
-            in_context = _dilate(spoiled, config.radius)
-            present &= ~(in_context | (bands > 0).any(2))
+            present &= ~_dependents(model, spoiled, (bands > 0).any(2))
         real = _real(present[:, :1].shape, coarse_sizes)
-        by_band = lax.collapse(details.swapaxes(1, 2), 1, 3)
-        levels.append(Level(with_edges(image, config.radius, coarse_sizes), by_band, present, real))
+        details = with_zeros(lax.collapse(details.swapaxes(1, 2), 1, 3), model.neighbours.reach)
+        levels.append(Level(with_edges(image, config.radius, coarse_sizes), details, present, real))
         log_dets.append(log_det.sum(1))
         sizes = coarse_sizes
+
+    counted = real if spoiled is None else real & ~spoiled
+    share = divide(jnp.stack(log_dets).sum(0), counted.sum((1, 2, 3), model.dtype))
+    whole_trees = all(length % 2**config.levels == 0 for length in flat.images.shape[-2:])
     return Analysis(
-        levels, image, real if spoiled is None else real & ~spoiled, jnp.stack(log_dets).sum(0)
+        levels,
+        image,
+        counted,
+        log_det=jnp.where(counted, share[:, None, None, None], 0),
+        weights=jnp.ones_like(share) if flat.weights is None else flat.weights.astype(model.dtype),
+        complete=whole_trees and flat.sizes is None and flat.missing is None,
+        padded=flat.sizes is not None,
     )
 
 
-def with_edges(image: Array, radius: int, sizes: Array | None = None) -> Array:
-    """`[..., h, w]` with a margin of `radius` that repeats its true edges."""
+def with_edges(image: Array, margin: int, sizes: Array | None = None) -> Array:
+    """`[..., h, w]` with a margin that repeats its true edges."""
     for axis, length in zip((-2, -1), pyramid.lengths(image.shape, sizes), strict=True):
-        image = lifting.extend(image, length, radius, radius, axis)
+        image = lifting.extend(image, length, margin, margin, axis)
     return image
+
+
+def with_zeros(planes: Array, margin: int) -> Array:
+    return (
+        jnp.pad(planes, [(0, 0), (0, 0), (margin, margin), (margin, margin)]) if margin else planes
+    )
 
 
 def _real(shape: tuple[int, ...], sizes: Array | None) -> Array:
@@ -77,6 +116,11 @@ def _real(shape: tuple[int, ...], sizes: Array | None) -> Array:
     return lifting.crop(lifting.crop(jnp.ones(shape, bool), height, -2), width, -1)
 
 
-def _dilate(mask: Array, radius: int) -> Array:
-    side = 2 * radius + 1
-    return lax.reduce_window(mask, False, lax.bitwise_or, (1, 1, side, side), (1, 1, 1, 1), "SAME")
+def _dependents(model: Model, coarse: Array, details: Array) -> Array:
+    """The sites that read a marked coarse pixel, or marked details of their own or a neighbour's."""
+    around = context.window(model.config.radius)
+    seen = [
+        context.gather(with_zeros(marks, offsets.reach), offsets).any(0)
+        for marks, offsets in [(coarse, around), (details, model.neighbours)]
+    ]
+    return details | seen[0] | seen[1]

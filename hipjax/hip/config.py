@@ -4,17 +4,30 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
 from hipjax import lifting
-from hipjax.hip.context import Context, neighbourhood
+from hipjax.hip.context import NEIGHBOURS, Context, neighbourhood
 
-MAX_LEVELS = 10
-MAX_LABELS = 1024
-MAX_CHANNELS = 256
-MAX_RADIUS = 8
+_RANGES = {
+    "levels": (1, 10),
+    "labels": (1, 1024),
+    "components": (1, 1024),
+    "scales": (1, 8),
+    "channels": (1, 256),
+    "radius": (0, 8),
+    "neighbours": (0, len(NEIGHBOURS)),
+    "gates": (1, 1024),
+}
+
+# A Gaussian's parameters grow with the square of the channels, so more channels get fewer Gaussians.
+_BY_CHANNELS: dict[float, dict[str, Any]] = {
+    1: {"labels": 32, "neighbours": 6, "scales": 1},
+    4: {"labels": 16, "neighbours": 4, "scales": 1},
+    math.inf: {"labels": 4, "neighbours": 2, "scales": 4},
+}
 
 
 @jax.tree_util.register_static
@@ -22,63 +35,96 @@ MAX_RADIUS = 8
 class Config:
     """A HIP model's structure and prior. It is static: pass it through `jit` like any argument.
 
+    `labels`, `neighbours` and `scales` left at None are chosen to suit the number of channels.
+
     Attributes:
         levels: pyramid levels. A tree of labels covers `2**levels` pixels each way.
         labels: hidden labels on each level; one count, or one for each level, finest first.
+        components: Gaussians on each level, of which each label is a mixture. With None, each
+            label is one Gaussian.
+        scales: each Gaussian is a mixture of this many copies at different spreads.
+        grow: "mdl" or "aic" lets the data choose how many of the Gaussians each level uses.
+            With None, all are used.
         channels: the images' channel count. By default it is taken from the training images.
         pyramid: a `Lifting`, or "haar", "gaussian", "cdf53" or "cdf97".
         radius: the context is a window of `2 * radius + 1` coarser pixels each way.
         context: maps that window, `[side, side, channels]` in standardised units, to regressors.
-        prior: how many imaginary sites, distributed like the whole level, each label has seen.
+        neighbours: how many earlier sites of the same level add their details to the context.
+        gates: hidden widths of the network by which the context adjusts transitions, mixture
+            weights and spreads; None for no gates.
+        prior: how many imaginary sites, distributed like the whole level, each Gaussian has seen.
             0 gives the paper's maximum likelihood.
         floor: the least spread of a detail, as a fraction of its RMS over the whole level.
     """
 
     levels: int = 5
-    labels: int | Sequence[int] = 16
+    labels: int | Sequence[int] | None = None
+    components: int | None = None
+    scales: int | None = None
+    grow: Literal["mdl", "aic"] | None = "aic"
     channels: int | None = None
     pyramid: lifting.Lifting | str = "haar"
     radius: int = 1
     context: Context = neighbourhood
+    neighbours: int | None = None
+    gates: tuple[int, ...] | None = (48, 32)
     prior: float = 4.0
     floor: float = 3e-3
 
     def __post_init__(self) -> None:
-        levels = _whole("levels", self.levels, 1, MAX_LEVELS)
-        counts = list(self.labels) if isinstance(self.labels, Sequence) else [self.labels] * levels
-        if len(counts) != levels:
-            raise ValueError(f"labels: expected one count or {levels} of them, got {len(counts)}")
+        # One spelling of each choice, so that equal configs share their compilations.
+        canonical: dict[str, Any] = {
+            name: _whole(name, getattr(self, name))
+            for name in _RANGES
+            if name in ("levels", "radius") or getattr(self, name) is not None
+        }
+        if isinstance(labels := canonical.get("labels"), tuple):
+            if len(labels) != self.levels:
+                raise ValueError(f"labels: expected one count or {self.levels}, got {len(labels)}")
+            canonical["labels"] = labels[0] if len(set(labels)) == 1 else labels
+        if self.grow not in ("mdl", "aic", None):
+            raise ValueError(f"grow: expected 'mdl', 'aic' or None, got {self.grow!r}")
         if not 0 <= self.prior < math.inf:
             raise ValueError(f"prior: expected a finite number, at least 0, got {self.prior}")
         if not 0 < self.floor < math.inf:
             raise ValueError(f"floor: expected a finite number above 0, got {self.floor}")
-        counts = [_whole("labels", count, 1, MAX_LABELS) for count in counts]
-        # One spelling of each choice, so that equal configs share their compilations.
-        canonical = {
-            "levels": levels,
-            "labels": counts[0] if len(set(counts)) == 1 else tuple(counts),
-            "channels": None
-            if self.channels is None
-            else _whole("channels", self.channels, 1, MAX_CHANNELS),
-            "pyramid": lifting.resolve(self.pyramid),
-            "radius": _whole("radius", self.radius, 0, MAX_RADIUS),
-            "prior": float(self.prior),
-            "floor": float(self.floor),
-        }
+        canonical |= {"prior": float(self.prior), "floor": float(self.floor)}
+        canonical["pyramid"] = lifting.resolve(self.pyramid)
         for name, value in canonical.items():
             object.__setattr__(self, name, value)
 
     @classmethod
     def paper(cls, levels: int = 5, labels: int | Sequence[int] = 16, **options: Any) -> "Config":
         """The paper's plain tree, on a Haar pyramid with a 3x3 context."""
-        return cls(levels=levels, labels=labels, **options)
+        plain: dict[str, Any] = {"neighbours": 0, "scales": 1, "gates": None, "grow": None}
+        return cls(levels=levels, labels=labels, **(plain | options))
+
+    def resolved(self, channels: int | None) -> "Config":
+        """The config of a model for these images, with nothing left to choose."""
+        suited = next(row for most, row in _BY_CHANNELS.items() if (channels or 1) <= most)
+        unset = {name: value for name, value in suited.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, channels=channels, **unset)
 
     @property
     def label_counts(self) -> tuple[int, ...]:
-        return (self.labels,) * self.levels if isinstance(self.labels, int) else tuple(self.labels)
+        """The most labels that each level can use."""
+        labels: Any = self.resolved(self.channels).labels if self.labels is None else self.labels
+        return (labels,) * self.levels if isinstance(labels, int) else labels
+
+    @property
+    def gaussian_counts(self) -> tuple[int, ...]:
+        """The most Gaussians that each level can use."""
+        return self.label_counts if self.components is None else (self.components,) * self.levels
 
 
-def _whole(name: str, value: Any, low: int, high: int) -> int:
-    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise ValueError(f"{name}: expected an integer from {low} to {high}, got {value!r}")
-    return int(value)
+def _whole(name: str, value: Any) -> Any:
+    def one(x: Any) -> int:
+        low, high = _RANGES[name]
+        if not isinstance(x, numbers.Integral) or not low <= int(x) <= high:
+            raise ValueError(f"{name}: expected an integer from {low} to {high}, got {x!r}")
+        return int(x)
+
+    if name == "gates" and not isinstance(value, Sequence):
+        raise ValueError(f"gates: expected hidden widths such as (48, 32), or None, got {value!r}")
+    is_many = name in ("labels", "gates") and isinstance(value, Sequence)
+    return tuple(map(one, value)) if is_many else one(value)

@@ -1,34 +1,69 @@
-"""Context functions: what a site's details are regressed on (the paper's `f`)."""
+"""A site's context: what its details are regressed on (the paper's `f`)."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 Context: TypeAlias = Callable[[Array], Array]
 """Maps the window `[side, side, channels]` of the coarser image around a site to a vector."""
 
+NEIGHBOURS = np.array(
+    [(0, -1), (-1, 0), (-1, -1), (-1, 1), (0, -2), (-2, 0), (-1, -2), (-2, -1), (-2, 1), (-1, 2)]
+)
+"""Rows down and columns across to the sites that come earlier in raster order, nearest first."""
+
+
+class Offsets(NamedTuple):
+    """Rows down and columns across from a site."""
+
+    down: np.ndarray
+    across: np.ndarray
+
+    @property
+    def reach(self) -> int:
+        return int(np.abs(self).max(initial=0))
+
+
+def window(radius: int) -> Offsets:
+    return Offsets(*np.indices((2 * radius + 1,) * 2).reshape(2, -1) - radius)
+
+
+def earlier(count: int) -> Offsets:
+    return Offsets(*NEIGHBOURS[:count].T)
+
 
 def neighbourhood(window: Float[Array, "side side channels"]) -> Float[Array, " context"]:
-    """The centre pixel, and the others less the centre.
+    """The centre pixel, then the others less the centre.
 
     As regressors these are equivalent to the raw pixels. But raw pixels are nearly collinear, and
     float32 moments of them lose the small differences that predict details.
     """
     pixels = window.reshape(-1, window.shape[-1])
-    centre = len(pixels) // 2
-    others = (np.arange(len(pixels)) != centre)[:, None]
-    return (pixels - jnp.where(others, pixels[centre, None], 0)).ravel()
+    before, centre, after = jnp.split(pixels, [len(pixels) // 2, len(pixels) // 2 + 1])
+    return jnp.concatenate([centre, before - centre, after - centre]).ravel()
 
 
 def evaluate(
-    context: Context, windows: Float[Array, "side side channels sites"]
+    context: Context, windows: Float[Array, "pixels channels sites"]
 ) -> Float[Array, "context sites"]:
-    return jax.vmap(context, -1, -1)(windows).astype(windows.dtype)
+    """A context function on the pixels at the offsets of a `window`."""
+    side = round(len(windows) ** 0.5)
+    squares = windows.reshape(side, side, *windows.shape[1:])
+    return jax.vmap(context, -1, -1)(squares).astype(windows.dtype)
+
+
+def gather(planes: Array, offsets: Offsets) -> Array:
+    """From `[..., h, w]` with a margin of `offsets.reach`, the copies `[offsets, ..., h, w]`."""
+    reach = offsets.reach
+    height, width = (length - 2 * reach for length in planes.shape[-2:])
+    corners = zip(offsets.down + reach, offsets.across + reach, strict=True)
+    copies = [planes[None, ..., y : y + height, x : x + width] for y, x in corners]
+    return lax.concatenate(copies, 0) if copies else planes[None][:0]
 
 
 def size(context: Context, radius: int, channels: int) -> int:

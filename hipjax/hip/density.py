@@ -17,7 +17,7 @@ from hipjax.collate import collate, is_list
 from hipjax.hip import likelihood
 from hipjax.hip.analysis import Analysis, analyse
 from hipjax.hip.forest import Sites, map_trees
-from hipjax.hip.model import Model, check_model, label_transitions, promoted
+from hipjax.hip.model import Model, check_model, promoted, tables
 from hipjax.noise import dequantised
 from hipjax.numerics import ceil_div, divide, on_host, pad_to
 from hipjax.tree import layout, recursions
@@ -122,21 +122,22 @@ def _ask(question: Callable[[Model, Batch], Any], model: Model, batch: Batch) ->
 
 
 def _over_trees(
-    recursion: Callable[[list[Array], Array, list[Sites]], Any], model: Model, flat: Batch
-) -> tuple[Analysis, Any]:
+    recursion: Callable[[list[Array], Array, list[Sites]], Any], model: Model, analysis: Analysis
+) -> Any:
     """Run `recursion(log-potentials, transitions, sites)` on all trees of a batch."""
 
     def chunk(model: Model, levels: list[Sites], _: Array) -> tuple[None, Any]:
-        return None, recursion(
-            likelihood.log_potentials(model, levels), label_transitions(model), levels
-        )
+        potentials = likelihood.log_potentials(model, levels)
+        return None, recursion(potentials, tables(model).transitions, levels)
 
-    analysis = analyse(model, flat)
-    return analysis, map_trees(chunk, model, flat, analysis, likelihood.floats_per_site(model))[1]
+    return map_trees(chunk, model, analysis, likelihood.floats_per_site(model))[1]
 
 
-def _grids(analysis: Analysis, levels: list[Array], padding: int) -> list[Array]:
-    """Results `[K, sites]` of each level as `[N, h, w, K]`."""
+def _grids(
+    recursion: Callable[..., list[Array]], model: Model, analysis: Analysis, padding: int
+) -> list[Array]:
+    """A recursion's results, `[K, sites]` on each level, as `[N, h, w, K]`."""
+    levels = _over_trees(recursion, model, analysis)
     grids = []
     for level, sites, side in zip(analysis.levels, levels, layout.sides(len(levels)), strict=True):
         *_, height, width = level.real.shape
@@ -146,17 +147,22 @@ def _grids(analysis: Analysis, levels: list[Array], padding: int) -> list[Array]
 
 
 def _log_prob(model: Model, flat: Batch) -> Array:
+    return log_prob_of(model, analyse(model, flat))
+
+
+def log_prob_of(model: Model, analysis: Analysis) -> Array:
     def recursion(potentials: list[Array], transitions: Array, _: list[Sites]) -> Array:
         return recursions.log_partition(recursions.upward(potentials, transitions))
 
-    analysis, by_tree = _over_trees(recursion, model, flat)
+    by_tree = _over_trees(recursion, model, analysis)
     roots = likelihood.root_terms(model, analysis)
     trees = jnp.where(analysis.levels[-1].real[:, 0], by_tree.reshape(roots.shape), 0)
     return (roots + trees).sum((1, 2))
 
 
 def _bits(model: Model, flat: Batch) -> Array:
-    return -_log_prob(model, flat) / (math.log(2) * likelihood.values(model, analyse(model, flat)))
+    analysis = analyse(model, flat)
+    return -log_prob_of(model, analysis) / (math.log(2) * analysis.values())
 
 
 def _posterior(model: Model, flat: Batch) -> tuple[Array, ...]:
@@ -166,7 +172,7 @@ def _posterior(model: Model, flat: Batch) -> tuple[Array, ...]:
             down.posterior[:n] for down, n in zip(downs, model.config.label_counts, strict=True)
         ]
 
-    return tuple(_grids(*_over_trees(recursion, model, flat), padding=0))
+    return tuple(_grids(recursion, model, analyse(model, flat), padding=0))
 
 
 def _most_probable_labels(model: Model, flat: Batch) -> tuple[Array, ...]:
@@ -174,7 +180,9 @@ def _most_probable_labels(model: Model, flat: Batch) -> tuple[Array, ...]:
         real = [sites.real for sites in levels]
         return [labels[None] for labels in recursions.most_probable(potentials, transitions, real)]
 
-    return tuple(grid[..., 0] for grid in _grids(*_over_trees(recursion, model, flat), padding=-1))
+    return tuple(
+        grid[..., 0] for grid in _grids(recursion, model, analyse(model, flat), padding=-1)
+    )
 
 
 def _site_log_prob(model: Model, flat: Batch) -> tuple[Array, ...]:
@@ -182,8 +190,8 @@ def _site_log_prob(model: Model, flat: Batch) -> tuple[Array, ...]:
         ups = recursions.upward(potentials, transitions)
         return [terms[None] for terms in recursions.site_terms(ups, transitions)]
 
-    analysis, terms = _over_trees(recursion, model, flat)
-    *finer, top = (grid[..., 0] for grid in _grids(analysis, terms, padding=0))
+    analysis = analyse(model, flat)
+    *finer, top = (grid[..., 0] for grid in _grids(recursion, model, analysis, padding=0))
     return (*finer, top + likelihood.root_terms(model, analysis))
 
 

@@ -4,6 +4,8 @@ Given the pixels, trees are independent, so the tree is the unit of work. A chun
 many small images or a few trees of one huge image, and time and memory per pixel are the same.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,11 +15,12 @@ import numpy as np
 from jax import Array, lax
 
 from hipjax import chunks, regression
-from hipjax.batch import Batch
+from hipjax.batch import Batch, flatten
 from hipjax.hip import context
-from hipjax.hip.analysis import Analysis, Level
-from hipjax.hip.model import Model
+from hipjax.hip.analysis import Analysis, Level, analyse
+from hipjax.hip.model import Model, promoted
 from hipjax.numerics import add, pad_to
+from hipjax.pyramid import BANDS
 from hipjax.tree import layout
 
 
@@ -38,7 +41,6 @@ class Sites(NamedTuple):
 def map_trees(
     function: Callable[[Model, list[Sites], Array], tuple[Any, Any]],
     model: Model,
-    flat: Batch,
     analysis: Analysis,
     floats_per_site: int,
 ) -> tuple[Any, Any]:
@@ -49,19 +51,13 @@ def map_trees(
     """
     count, _, down, across = analysis.coarsest.shape
     trees, sides = count * down * across, layout.sides(model.config.levels)
-    all_present = (
-        flat.sizes is None
-        and flat.missing is None
-        and flat.images.shape[-2:] == (2 * down * sides[0], 2 * across * sides[0])
-    )
-    weights = jnp.ones(count, model.dtype) if flat.weights is None else flat.weights
-    weights = jnp.repeat(weights.astype(model.dtype), down * across)
+    weights = jnp.repeat(analysis.weights, down * across)
     # With the trees of pure padding put last, whole chunks of them can be skipped.
     real = analysis.levels[-1].real.ravel()
-    order = jnp.arange(trees) if flat.sizes is None else jnp.argsort(~real)
+    order = jnp.argsort(~real) if analysis.padded else jnp.arange(trees)
 
     def one_chunk(model: Model, tiles: list[Level], weights: Array) -> tuple[Any, Any]:
-        levels = [_sites(model, t, side, all_present) for t, side in zip(tiles, sides, strict=True)]
+        levels = [_sites(model, level, analysis.complete) for level in tiles]
         return function(model, levels, weights)
 
     def run(chunk_count: int, size: int) -> tuple[Any, Any]:
@@ -69,21 +65,41 @@ def map_trees(
             return pad_to(x, (chunk_count * size,)).reshape(chunk_count, size)
 
         corners = jnp.unravel_index(by_chunk(order), (count, down, across))
-        tiles = [
-            _cut(level, corners, side, (down, across))
-            for level, side in zip(analysis.levels, sides, strict=True)
-        ]
-        needed = None if flat.sizes is None else by_chunk(real[order])[:, 0]
+        cut = jax.vmap(jax.vmap(functools.partial(_tree, analysis.levels), out_axes=-1))
+        tiles = cut(*corners)
+        needed = by_chunk(real[order])[:, 0] if analysis.padded else None
         totals, by_site = _scan(one_chunk, model, (tiles, by_chunk(weights[order])), needed)
 
         def in_tree_order(x: Array) -> Array:
             x = jnp.moveaxis(x.reshape(*x.shape[:-1], -1, size), 0, -2)
             x = lax.collapse(x, -2)[..., :trees]
-            return lax.collapse(x if flat.sizes is None else x[..., jnp.argsort(order)], -2)
+            return lax.collapse(x[..., jnp.argsort(order)] if analysis.padded else x, -2)
 
         return totals, jax.tree.map(in_tree_order, by_site)
 
     return chunks.by_backend(run, trees, floats_per_site * sides[0] ** 2)
+
+
+@jax.jit
+def trees_of(model: Model, batch: Batch) -> Analysis:
+    """A checked batch as images of one tree each, whose margins hold their true surroundings.
+
+    Any selection of these is a fair sample of the images' likelihood, as crops would not be.
+    Trees with no data get weight zero.
+    """
+    flat, _ = flatten(batch, model.config.channels)
+    analysis = analyse(promoted(model, flat.images.dtype), flat)
+    count, _, down, across = analysis.coarsest.shape
+    corners = jnp.unravel_index(jnp.arange(count * down * across), (count, down, across))
+    levels = [
+        level._replace(present=level.present.repeat(BANDS // level.present.shape[1], 1))
+        for level in jax.vmap(functools.partial(_tree, analysis.levels))(*corners)
+    ]
+    coarsest = analysis.coarsest, analysis.coarsest_present, analysis.log_det
+    roots = [x.transpose(0, 2, 3, 1).reshape(-1, x.shape[1], 1, 1) for x in coarsest]
+    weights = jnp.repeat(analysis.weights, down * across)
+    trees = Analysis(levels, roots[0], roots[1], roots[2], weights, complete=False, padded=True)
+    return dataclasses.replace(trees, weights=jnp.where(trees.values() > 0, weights, 0))
 
 
 def _scan(function: Callable[..., Any], model: Model, inputs: Any, needed: Array | None) -> Any:
@@ -104,35 +120,38 @@ def _scan(function: Callable[..., Any], model: Model, inputs: Any, needed: Array
     return lax.scan(body, nothing[0], (inputs, needed))
 
 
-def _cut(level: Level, corners: tuple[Array, ...], side: int, grid: tuple[int, int]) -> Level:
-    """Each tree's part of a level, margin included, as `[chunks, planes, rows, columns, trees]`."""
+def _tree(levels: list[Level], image: Array, row: Array, column: Array) -> list[Level]:
+    """One tree's part of each level, margins included, as `[planes, rows, columns]`."""
+    down, across = levels[-1].real.shape[-2:]
 
-    def cut(planes: Array) -> Array:
-        margin = planes.shape[-1] - level.details.shape[-1]
-        planes = pad_to(planes, (grid[0] * side + margin, grid[1] * side + margin))
+    def tile(side: int, width: int, planes: Array) -> Array:
+        margin = planes.shape[-1] - width
+        planes = pad_to(planes, (down * side + margin, across * side + margin))
+        corner = (image, 0 * image, row * side, column * side)
         shape = (1, planes.shape[1], side + margin, side + margin)
+        return lax.dynamic_slice(planes, corner, shape, allow_negative_indices=False)[0]
 
-        def tile(image: Array, row: Array, column: Array) -> Array:
-            corner = (image, 0 * image, row * side, column * side)
-            return lax.dynamic_slice(planes, corner, shape, allow_negative_indices=False)[0]
-
-        return jax.vmap(jax.vmap(tile, out_axes=-1))(*corners)
-
-    return jax.tree.map(cut, level)
+    return [
+        jax.tree.map(functools.partial(tile, side, level.real.shape[-1]), level)
+        for level, side in zip(levels, layout.sides(len(levels)), strict=True)
+    ]
 
 
-def _sites(model: Model, tiles: Level, side: int, all_present: bool) -> Sites:
+def _sites(model: Model, tiles: Level, complete: bool) -> Sites:
+    side = tiles.real.shape[1]
     rows, columns = layout.positions(side)
 
-    def read(tile: Array, down: Any = 0, across: Any = 0) -> Array:
-        """`[..., planes, sites]`: each site's value, or those at offsets `[..., 1, 1]` from it."""
-        planes, height, width, trees = tile.shape
-        index = (np.arange(planes)[:, None] * height + rows + down) * width + columns + across
-        # With trees last, this gather copies whole rows.
+    def read(tile: Array, offsets: context.Offsets) -> Array:
+        """`[offsets, planes, sites]`. With trees last, this gather copies whole rows."""
+        planes, width, _, trees = tile.shape
+        down, across = (x[:, None, None] + (width - side) // 2 for x in offsets)
+        index = (np.arange(planes)[:, None] * width + rows + down) * width + columns + across
         return lax.collapse(tile.reshape(-1, trees).at[index].get(mode="promise_in_bounds"), -2)
 
-    window = 2 * model.config.radius + 1
-    offsets = np.indices((window, window))[..., None, None]
-    regressors = context.evaluate(model.config.context, read(tiles.coarse, *offsets))
-    x = regression.stack(regressors, read(tiles.details))
-    return Sites(x, None if all_present else read(tiles.present), read(tiles.real)[0])
+    here, windows = context.window(0), read(tiles.coarse, context.window(model.config.radius))
+    neighbours_then_own = context.Offsets(*np.concatenate([model.neighbours, here], axis=1))
+    details = lax.collapse(read(tiles.details, neighbours_then_own), 0, 2)
+    x = regression.stack(context.evaluate(model.config.context, windows), details)
+    return Sites(
+        x, None if complete else read(tiles.present, here)[0], read(tiles.real, here)[0, 0]
+    )

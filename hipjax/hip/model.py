@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,24 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from hipjax import regression
+from hipjax import gates, regression
+from hipjax.gates import Gates
 from hipjax.hip import context
 from hipjax.hip.config import Config
-from hipjax.numerics import on_host
+from hipjax.numerics import Tree, on_host
 from hipjax.pyramid import BANDS
 from hipjax.regression import Gaussians
 from hipjax.tree import recursions
+
+SCALE_STEP = 0.7
+
+
+class Tables(NamedTuple):
+    """Something about each of a model's three tables of probabilities; None for one it lacks."""
+
+    transitions: Array
+    mixing: Any
+    scale_weights: Any
 
 
 class Prior(NamedTuple):
@@ -43,11 +54,15 @@ class Model:
     Attributes:
         config: static. Its `channels` is None for grey images, which have no channel axis.
         offset, scale: `[channels]`. Everything below describes `(images - offset) / scale`.
-        emissions: `[levels, labels, details, ...]`, the paper's M, g-bar and Lambda.
+        emissions: `[levels, gaussians, details, ...]`, the paper's M, g-bar and Lambda.
         transitions: `[levels, labels, labels]`, Pr(label | parent) with the parent first. The
             roots' prior is row 0 of the last level.
+        mixing: `[levels, labels, gaussians]`, Pr(component | label); None if the labels are the
+            Gaussians.
+        scale_weights: `[levels, gaussians, scales]`, Pr(scale | Gaussian); None for one scale.
+        gates: see `Gates`; None for none.
         coarsest: `[1, channels, ...]`, one Gaussian for each pixel of the coarsest image.
-        active: `[levels, labels]`, 1 for the labels in use and 0 for spare capacity.
+        active: `[levels, gaussians]`, 1 for the Gaussians in use and 0 for spare capacity.
         prior: see `Prior`.
     """
 
@@ -56,9 +71,16 @@ class Model:
     scale: Array
     emissions: Gaussians
     transitions: Array
+    mixing: Array | None
+    scale_weights: Array | None
+    gates: Gates | None
     coarsest: Gaussians
     active: Array
     prior: Prior
+
+    @property
+    def neighbours(self) -> context.Offsets:
+        return context.earlier(self.config.neighbours or 0)
 
     @property
     def channels(self) -> int:
@@ -71,20 +93,40 @@ class Model:
 
 def blank(config: Config, offset: Array, scale: Array) -> Model:
     """The model under which standardised details are unit white noise."""
-    channels, capacity, dtype = config.channels or 1, max(config.label_counts), offset.dtype
-    levels, details = config.levels, BANDS * channels
-    size = 1 + context.size(config.context, config.radius, channels) + details
-    moments = jnp.broadcast_to(jnp.eye(size, dtype=dtype), (levels, BANDS, size, size))
+    config, dtype = config.resolved(config.channels), offset.dtype
+    levels, channels, scales = config.levels, config.channels or 1, config.scales or 1
+    labels, gaussians, details = (
+        max(config.label_counts),
+        max(config.gaussian_counts),
+        BANDS * channels,
+    )
+    regressors = context.size(config.context, config.radius, channels)
+    regressors += details * (config.neighbours or 0)
+    size = 1 + regressors + details
+
+    def uniform(rows: int, columns: int) -> Array:
+        return jnp.full((levels, rows, columns), 1 / columns, dtype)
+
+    def identity(*shape: int) -> Array:
+        return jnp.broadcast_to(jnp.eye(shape[-1], dtype=dtype), (levels, *shape, shape[-1]))
+
+    own_gates, brightness = None, min(channels, regressors)
+    if config.gates is not None:
+        whitening = identity(regressors - brightness)
+        own_gates = gates.closed(whitening, brightness, config.gates, labels, config.components)
     zeros = jnp.zeros((levels, details), dtype)
     return Model(
         config,
         offset,
         scale,
-        emissions=regression.standard((levels, capacity, details), size, dtype),
-        transitions=jnp.full((levels, capacity, capacity), 1 / capacity, dtype),
+        emissions=regression.standard((levels, gaussians, details), size, dtype),
+        transitions=uniform(labels, labels),
+        mixing=None if config.components is None else uniform(labels, gaussians),
+        scale_weights=None if scales == 1 else uniform(gaussians, scales),
+        gates=own_gates,
         coarsest=regression.standard((1, channels), 1 + channels, dtype),
-        active=jnp.asarray(np.arange(capacity) < np.array(config.label_counts)[:, None], dtype),
-        prior=Prior(moments, zeros, zeros + math.log(config.floor)),
+        active=_first(config.gaussian_counts, dtype),
+        prior=Prior(identity(BANDS, size), zeros, zeros + math.log(config.floor)),
     )
 
 
@@ -107,15 +149,44 @@ def rescale(model: Model, scale: ArrayLike, offset: ArrayLike = 0.0) -> Model:
     )
 
 
-def in_use(model: Model) -> Array:
-    """`active` as booleans."""
-    return model.active > 0
+def tables(model: Model) -> Tables:
+    """The tables that the density uses: floored, normalised, and onto active choices only."""
+    stored = Tables(model.transitions, model.mixing, model.scale_weights)
+    return jax.tree.map(lambda p, mask: recursions.floored(p * mask, mask), stored, allowed(model))
 
 
-def label_transitions(model: Model) -> Array:
-    """The transitions that the density uses: floored, normalised, and onto active labels only."""
-    allowed = lax.stop_gradient(model.active)[:, None]
-    return recursions.floored(model.transitions * allowed, allowed)
+def with_tables(model: Model, new: Tables) -> Model:
+    return dataclasses.replace(model, **new._asdict())
+
+
+def allowed(model: Model) -> Tables:
+    """For each table, ones `[levels, 1, choices]` at the choices in use and zeros at the others."""
+    active, scales = lax.stop_gradient(model.active), model.scale_weights
+    return Tables(
+        label_mask(model)[:, None],
+        None if model.mixing is None else active[:, None],
+        None if scales is None else jnp.ones_like(scales[:, :1]),
+    )
+
+
+def label_mask(model: Model) -> Array:
+    """`[levels, labels]`, 1 for the labels in use."""
+    if model.mixing is None:
+        return lax.stop_gradient(model.active)
+    return _first(model.config.label_counts, model.dtype)
+
+
+def log_scales(count: int) -> list[float]:
+    """What each scale label adds to a Gaussian's log-spreads: a fixed ladder."""
+    return [SCALE_STEP * (rung - (count - 1) / 2) for rung in range(count)]
+
+
+def at_level(tree: Tree, level: int) -> Tree:
+    return jax.tree.map(lambda x: x[level], tree)
+
+
+def _first(counts: tuple[int, ...], dtype: np.dtype) -> Array:
+    return jnp.asarray(np.arange(max(counts)) < np.array(counts)[:, None], dtype)
 
 
 def promoted(model: Model, dtype: np.dtype) -> Model:

@@ -4,17 +4,29 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from hipjax import pyramid, regression
+from hipjax import gates, pyramid, regression
 from hipjax.batch import grid_shape
-from hipjax.hip import context
+from hipjax.hip import context, likelihood
 from hipjax.hip.analysis import with_edges
-from hipjax.hip.model import Model, check_model, label_transitions
+from hipjax.hip.model import Model, at_level, check_model, log_scales, tables
 from hipjax.pyramid import BANDS
+
+
+class _Given(NamedTuple):
+    """What is known of a level's sites before it is drawn. Each field is `[planes, sites]`."""
+
+    parents: Array
+    context: Array
+    present: Array
+    uniform: Array
+    normal: Array
 
 
 def sample(key: Array, model: Model, shape: Sequence[int]) -> Array:
@@ -36,48 +48,96 @@ def _sample(key: Array, model: Model, shape: tuple[int, ...]) -> Array:
     count, levels, channels = math.prod(leading), model.config.levels, model.channels
     shapes = [pyramid.level_shape((height, width), level) for level in range(levels + 1)]
     # The generator is slow to compile, so all levels draw at once and take their share.
-    sites = [count * h * w for h, w in [*shapes[1:], shapes[-1]]]
-    starts = [sum(sites[:level]) for level in range(1, levels + 1)]
-    label_key, detail_key = jax.random.split(key)
-    uniform = jnp.split(jax.random.uniform(label_key, (sum(sites),), model.dtype), starts)
-    normal = jax.random.normal(detail_key, (BANDS * channels, sum(sites)), model.dtype)
-    *noise, top = jnp.split(normal, starts, axis=1)
-
-    labels, top = jnp.zeros((count, *shapes[-1]), jnp.int32), top[:channels]
-    image = regression.sample(
-        model.coarsest, labels.ravel(), top[:0], top, jnp.ones_like(top, bool)
+    ends = np.cumsum([count * h * w for h, w in [*shapes[1:], shapes[-1]]]).tolist()
+    keys, choices = jax.random.split(key), len(jax.tree.leaves(tables(model)))
+    uniform = jnp.split(jax.random.uniform(keys[0], (choices, ends[-1]), model.dtype), ends, 1)
+    normal = jnp.split(
+        jax.random.normal(keys[1], (BANDS * channels, ends[-1]), model.dtype), ends, 1
     )
+
+    labels, noise = jnp.zeros((count, *shapes[-1]), jnp.int32), normal[levels][:channels]
+    everywhere = jnp.ones_like(noise, bool)
+    image = regression.sample(model.coarsest, labels.ravel(), noise[:0], noise, everywhere)
     image = image.reshape(channels, *labels.shape)
-    transitions = label_transitions(model)
     for level in reversed(range(levels)):
-        labels = _choose(transitions[level], labels, uniform[level].reshape(labels.shape))
-        image = _refine(model, level, image, labels, noise[level], shapes[level])
-        labels = labels.repeat(2, 1).repeat(2, 2)[:, : shapes[level][0], : shapes[level][1]]
+        radius, (rows, columns) = model.config.radius, shapes[level]
+        windows = context.gather(with_edges(image, radius), context.window(radius))
+        present = jnp.moveaxis(pyramid.present((channels, count, rows, columns)), -3, 0)
+        given = _Given(
+            labels.reshape(1, -1),
+            context.evaluate(model.config.context, lax.collapse(windows, 2)),
+            present.reshape(normal[level].shape),
+            uniform[level],
+            normal[level],
+        )
+        labels, details = _level(model, level, given, labels.shape)
+        bands = jnp.moveaxis(details.reshape(present.shape), 0, -3)
+        image = pyramid.merge(image, bands, (rows, columns), model.config.pyramid)
+        labels = labels.repeat(2, 1).repeat(2, 2)[:, :rows, :columns]
     image = image * model.scale[:, None, None, None] + model.offset[:, None, None, None]
     return jnp.moveaxis(image, 0, -1).reshape(shape)
 
 
-def _choose(transition: Array, parents: Array, uniform: Array) -> Array:
-    """Each site's label given its parent's, by inverting the distribution function."""
-    cumulative = jnp.cumsum(transition, -1)[parents]
-    return (cumulative < uniform[..., None] * cumulative[..., -1:]).sum(-1, jnp.int32)
+def _level(model: Model, level: int, given: _Given, grid: tuple[int, ...]) -> tuple[Array, Array]:
+    """A level's labels, shaped like `grid`, and its details `[details, sites]`."""
+    if not model.config.neighbours:
+        labels, details = _draw(model, level, given)
+        return labels.reshape(grid), details
+
+    # Sites with equal `column + slope * row` do not see each other, and are drawn together.
+    (count, height, width), (down, across) = grid, model.neighbours
+    slope = 1 + int((across // np.maximum(-down, 1)).max(initial=0))
+    rows, nowhere = jnp.arange(height)[None], math.prod(grid)
+
+    def index(rows: Array, columns: Array) -> Array:
+        """`[offsets, sites]`; off the grid, a site beyond the last."""
+        rows, columns = rows[:, None], columns[:, None]
+        site = (jnp.arange(count)[None, :, None] * height + rows) * width + columns
+        inside = (rows >= 0) & (columns >= 0) & (columns < width)
+        return lax.collapse(jnp.where(inside, site, nowhere), 1)
+
+    def wavefront(front: Array, drawn: tuple[Array, Array]) -> tuple[Array, Array]:
+        (labels, details), columns = drawn, front - slope * rows
+        sites = index(rows, columns)[0]
+        earlier = index(rows + down[:, None], columns + across[:, None])
+        around = details.at[earlier].get(mode="fill", fill_value=0).swapaxes(1, 2)
+        here = jax.tree.map(lambda x: x.at[sites].get(mode="clip").T, by_site)
+        here = here._replace(context=jnp.concatenate([here.context, lax.collapse(around, 0, 2)]))
+        new_labels, new_details = _draw(model, level, here)
+        return (
+            labels.at[sites].set(new_labels, mode="drop"),
+            details.at[sites].set(new_details.T, mode="drop"),
+        )
+
+    by_site = jax.tree.map(jnp.transpose, given)
+    start = jnp.zeros_like(given.parents[0]), jnp.zeros_like(by_site.normal)
+    labels, details = lax.fori_loop(0, width + slope * (height - 1), wavefront, start)
+    return labels.reshape(grid), details.T
 
 
-def _refine(
-    model: Model, level: int, coarse: Array, labels: Array, noise: Array, shape: tuple[int, int]
-) -> Array:
-    """The next finer image `[channels, N, *shape]`."""
-    channels, count, height, width = coarse.shape
-    side, wide = 2 * model.config.radius + 1, with_edges(coarse, model.config.radius)
-    shifted = [wide[..., y : y + height, x : x + width] for y in range(side) for x in range(side)]
-    windows = jnp.stack(shifted).reshape(side, side, channels, -1)
-    present = jnp.moveaxis(pyramid.present((channels, count, *shape)), -3, 0)
-    details = regression.sample(
-        jax.tree.map(lambda x: x[level], model.emissions),
-        labels.ravel(),
-        context.evaluate(model.config.context, windows),
-        noise,
-        present.reshape(noise.shape),
+def _draw(model: Model, level: int, given: _Given) -> tuple[Array, Array]:
+    """The labels and details of sites whose whole context is known."""
+    table, uniform = at_level(tables(model), level), iter(given.uniform)
+    said = likelihood.verdict(model, level, given.context, given.present)
+    labels = chosen = _choose(
+        table.transitions, said and said.labels, given.parents[0], next(uniform)
     )
-    bands = jnp.moveaxis(details.reshape(present.shape), 0, -3)
-    return pyramid.merge(coarse, bands, shape, model.config.pyramid)
+    if table.mixing is not None:
+        chosen = _choose(table.mixing, said and said.components, labels, next(uniform))
+    log_spread = jnp.zeros_like(given.normal[:1])
+    if said is not None:
+        log_spread += jnp.take_along_axis(said.spreads, chosen[None], axis=0)
+    if table.scale_weights is not None:
+        ladder = jnp.array(log_scales(table.scale_weights.shape[-1]), model.dtype)
+        log_spread += ladder[_choose(table.scale_weights, None, chosen, next(uniform))][None]
+    gaussians, noise = at_level(model.emissions, level), given.normal * jnp.exp(log_spread)
+    return labels, regression.sample(gaussians, chosen, given.context, noise, given.present)
+
+
+def _choose(table: Array, log_odds: Array | None, rows: Array, uniform: Array) -> Array:
+    """Draw from each site's row of a table, by inverting the distribution function."""
+    if log_odds is None:
+        cumulative = jnp.cumsum(table, -1)[rows]
+    else:
+        cumulative = jnp.cumsum(table[rows] * gates.tilt(table, log_odds).weight.T, -1)
+    return (cumulative < uniform[:, None] * cumulative[:, -1:]).sum(-1, jnp.int32)

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hipjax.gates import Gates, Head, Layer
 from hipjax.hip.config import Config
 from hipjax.hip.context import Context, neighbourhood
-from hipjax.hip.em import Statistics
-from hipjax.hip.model import Model, Prior, blank
+from hipjax.hip.model import Model, Prior, Tables, blank
+from hipjax.hip.statistics import Statistics
 from hipjax.io.atomic import replacing
 from hipjax.lifting import Lifting, Step
 from hipjax.regression import Gaussians
@@ -26,7 +27,11 @@ FORMAT_VERSION = 1
 # A file can name these records and no other code.
 _RECORDS: dict[str, Any] = {
     record.__name__: record
-    for record in (Config, Gaussians, History, Lifting, Model, Prior, Statistics, Step)
+    for record in (
+        *(Config, Lifting, Step),
+        *(Model, Gaussians, Gates, Head, Layer, Prior),
+        *(History, Statistics, Tables),
+    )
 }
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -50,7 +55,9 @@ def save(path: str | os.PathLike[str], fitted: Any) -> None:
     arrays: dict[str, Any] = {}
     header = {"format": "hipjax", "version": FORMAT_VERSION, "content": _encode(fitted, arrays)}
     with replacing(path) as file:
-        np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+        np.savez_compressed(
+            file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays
+        )
 
 
 def load(path: str | os.PathLike[str], *, context: Context | None = None) -> Any:

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -11,63 +11,116 @@ from tqdm import tqdm
 
 from hipjax.status import Info, Status
 
-State = TypeVar("State")
-
 QUIET_SECONDS = 8
 """Work shorter than this, which covers compiling, shows no progress bar."""
+
+USUAL_STEPS = 50
+"""How long a phase with no limit of its own may go on, if the caller sets none either."""
 
 
 class History(NamedTuple):
     """The record of a fit.
 
     Attributes:
-        objective: `[steps]`, penalised log-likelihood in nats per value, at the start of each step.
-        status: why it ended. `Status.IMPROVING` means that it ran out of steps.
-        starved: booleans, true for each label that explained less than one site in the last step.
+        objective: `[steps]`, penalised log-likelihood in nats per value. It never falls within a
+            phase of plain EM; in the other phases it is measured on samples of the data.
+        phase: `[steps]`, the name of the phase that each step belongs to.
+        status: why the fit ended. `Status.IMPROVING` means that it ran out of steps.
+        starved: booleans, true for each Gaussian that explained less than one site when last counted.
+        afresh: whether the fit began from no model.
+        position: the number of the phase and of the step in it that would come next.
+        memory: what that phase has to remember, such as an optimiser's state.
     """
 
-    objective: np.ndarray
-    status: Status
-    starved: np.ndarray
+    objective: np.ndarray = np.zeros(0, np.float32)
+    phase: np.ndarray = np.zeros(0, str)
+    status: Status = Status.IMPROVING
+    starved: np.ndarray = np.zeros(0, bool)
+    afresh: bool = False
+    position: tuple[int, int] = (0, 0)
+    memory: Any = None
+
+
+class Turn(NamedTuple):
+    """What a step is told: its number in the phase, and the last step's objective and memory."""
+
+    number: int
+    previous: float
+    memory: Any
+
+
+class Phase(Protocol):
+    """A stretch of training, which ends after `steps` or with any status but `IMPROVING`."""
+
+    name: ClassVar[str]
+
+    @property
+    def steps(self) -> int | None: ...
+
+    def step(self, state: Any, data: Any, turn: Turn) -> tuple[Any, Info, Any]:
+        """The next state, a report, and arrays to remember."""
 
 
 def train(
-    step: Callable[[State, float], tuple[State, Info]],
-    state: State,
-    steps: int,
+    phases: Sequence[Phase],
+    state: Any,
+    data: Any,
+    steps: int | None,
     *,
     history: History | None = None,
     progress: bool = True,
-    callback: Callable[[State, History], object] | None = None,
-) -> tuple[State, History]:
-    """Repeat `state, info = step(state, previous objective)` until it stops improving.
+    callback: Callable[[Any, History], object] | None = None,
+) -> tuple[Any, History]:
+    """Go through the phases, for at most `steps` steps in all, continuing any `history`.
 
-    If the objective falls, the state from before the fall is returned. A `history` is continued.
+    If the objective falls, the phase ends with the state from before the fall.
     """
+    history, best = history or History(), state
+    if steps is None:
+        steps = sum(phase.steps or USUAL_STEPS for phase in phases)
     if operator.index(steps) < 0:
         raise ValueError(f"steps: expected at least 0, got {steps}")
-    history = history or History(np.zeros(0, np.float32), Status.IMPROVING, np.zeros(0, bool))
-    best = state
     with progress_bar(range(steps), progress, unit="step") as bar:
         for _ in bar:
-            if history.status != Status.IMPROVING:
+            stage, number = history.position
+            if stage >= len(phases):
                 break
-            previous = float(history.objective[-1]) if len(history.objective) else -math.inf
-            updated, info = step(state, previous)
-            objective, status, starved = jax.device_get(info)
-            history = History(np.append(history.objective, objective), Status(int(status)), starved)
-            if history.status == Status.NOT_FINITE:
-                raise FloatingPointError(
-                    f"step {len(history.objective)} of training met NaN or infinity. Check that "
-                    "some pixels count (see weights, sizes and missing), that no-data values such "
-                    "as 1e30 are marked as missing, and that a starting model is finite and in "
-                    "the images' units."
-                )
-            best, state = (best, best) if history.status == Status.FELL else (state, updated)
-            bar.set_postfix(objective=f"{objective:.4f}", refresh=False)
+            previous = float(history.objective[-1]) if number else -math.inf
+            turn = Turn(number, previous, history.memory)
+            updated, info, memory = phases[stage].step(state, data, turn)
+            history = _recorded(history, phases[stage], jax.device_get(info), memory)
+            best, state = (best, best) if info.status == Status.FELL else (state, updated)
+            bar.set_postfix(
+                phase=phases[stage].name, objective=history.objective[-1], refresh=False
+            )
             if callback is not None:
                 callback(state, history)
+    if history.position[0] < len(phases):
+        history = history._replace(status=Status.IMPROVING)
     return state, history
+
+
+def _recorded(history: History, phase: Phase, info: Info, memory: Any) -> History:
+    status, (stage, number) = Status(int(info.status)), history.position
+    if status == Status.NOT_FINITE:
+        raise FloatingPointError(
+            f"step {len(history.objective) + 1} of training ({phase.name}) met NaN or infinity. "
+            "Check that some pixels count (see weights, sizes and missing), that no-data values "
+            "such as 1e30 are marked as missing, that a starting model is finite and in the "
+            "images' units, and that any learning rate is not too high."
+        )
+    if status == Status.IMPROVING and number + 1 == phase.steps:
+        status = Status.COMPLETE
+    goes_on = status == Status.IMPROVING
+    return History(
+        np.append(history.objective, info.objective),
+        np.append(history.phase, phase.name),
+        status,
+        np.asarray(info.starved) if info.starved.size else history.starved,
+        history.afresh,
+        (stage, number + 1) if goes_on else (stage + 1, 0),
+        memory if goes_on else None,
+    )
 
 
 def progress_bar(items: Iterable[Any], shown: bool, **options: Any) -> tqdm:

@@ -93,13 +93,19 @@ def site_terms(ups: Sequence[Upward], transitions: Array) -> list[Array]:
     Each subtree is taken alone, under the prior marginal of its top label. So a leaf's term is its
     own marginal log-density, and a term depends on nothing outside the site's block of the image.
     """
-    marginal, evidence = transitions[-1, 0], [ups[-1].message[0]]
-    for level in reversed(range(len(ups) - 1)):
-        evidence.insert(0, contract("b,bn->n", marginal, ups[level].message))
-        marginal = contract("b,ba->a", marginal, transitions[level])
+    pairs = zip(parent_marginals(transitions), ups, strict=True)
+    evidence = [contract("b,bn->n", marginal, up.message) for marginal, up in pairs]
     terms = [up.log_scale + jnp.log(own) for up, own in zip(ups, evidence, strict=True)]
     children = [layout.pool(jnp.log(own), jnp.add) for own in evidence[:-1]]
     return [terms[0], *(term - below for term, below in zip(terms[1:], children, strict=True))]
+
+
+def parent_marginals(transitions: Array) -> list[Array]:
+    """For each level, the prior probabilities of its parents' labels."""
+    marginals = [jnp.eye(transitions.shape[1], dtype=transitions.dtype)[0]]
+    for transition in transitions[:0:-1]:
+        marginals.insert(0, contract("b,ba->a", marginals[0], transition))
+    return marginals
 
 
 def most_probable(

@@ -87,7 +87,7 @@ def test_a_failed_save_keeps_the_old_file(monkeypatch, path, model):
     hj.save(path, model)
     with pytest.raises(TypeError, match="cannot save a set"):
         hj.save(path, {1})
-    monkeypatch.setattr(np, "savez", fill_the_disk)
+    monkeypatch.setattr(np, "savez_compressed", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
         hj.save(path, model)
     assert_close(hj.load(path), model, 0)

@@ -1,0 +1,1 @@
+"""`fit`: the training loop applied to a HIP model."""

@@ -1,0 +1,91 @@
+"""`fit`, and its choice of phases."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import Array
+
+from hipjax.batch import Batch
+from hipjax.fitting.data import Data, is_adaptive
+from hipjax.fitting.phases import EM, Gradient, Growth, StepwiseEM
+from hipjax.hip import statistics
+from hipjax.hip.config import Config
+from hipjax.hip.model import Model, check_model
+from hipjax.hip.start import ladder, standardised, with_channels
+from hipjax.training.data import Batches, Source
+from hipjax.training.loop import History, Phase, train
+
+PIXELS_FOR_GATES = 2**15
+"""With fewer pixels than this, gates learn little that holds for other images, and stay closed."""
+
+
+def fit(
+    key: Array,
+    images: Any,
+    config: Config | None = None,
+    steps: int | None = None,
+    *,
+    phases: Sequence[Phase] | None = None,
+    weights: Any = None,
+    sizes: Any = None,
+    missing: Any = None,
+    tolerance: float = 1e-4,
+    start: Model | None = None,
+    history: History | None = None,
+    progress: bool = True,
+    callback: Callable[[Model, History], object] | None = None,
+) -> tuple[Model, History]:
+    """Train a model. This runs on the host; inside `jit` or `vmap`, use `init` and `em_step`.
+
+    Args:
+        key: seeds the start, and the noise that dequantises integer images.
+        images: `[N, H, W]`, `[N, H, W, C]`, a list of single images of any sizes, or a stream.
+            A stream is a re-iterable object, or a function that returns an iterator. It yields
+            such arrays or lists, or `Batch`es of them, and is read once a step in constant memory.
+        config: by default, `Config()`.
+        steps: the most steps to take in this call. By default, as many as the phases have, with
+            50 for `EM`.
+        phases: what to do, in order, among `Growth`, `EM`, `StepwiseEM` and `Gradient`. By
+            default: growth if the config grows; then, if it has gates and there is enough data for
+            them, a little stepwise EM and gradient training; otherwise EM.
+        weights: `[N]`, how many times each image counts.
+        sizes: `[N, 2]`, the true heights and widths of padded images.
+        missing: booleans `[N, H, W]`, or a mask for each image of a list; true at no-data pixels.
+        tolerance: `EM` stops when a step gains less than this many nats per value.
+        start: a model to go on from.
+        history: the history that came with `start`. With the same key, images and phases, the
+            result is that of never having stopped.
+        progress: whether work of more than a few seconds shows a bar on standard error.
+        callback: called with the model and the history after each step, say to save them.
+    """
+    source = Source(Batch(images, sizes, missing, weights))
+    if start is None:
+        if history is not None:
+            raise ValueError("history: to resume, also pass the model that came with it as `start`")
+        config = with_channels(config, source.first_images())
+    else:
+        check_model(start)
+        if config is not None and config.resolved(start.config.channels) != start.config:
+            raise ValueError(
+                f"config: expected None or that of `start`, {start.config}, got {config}"
+            )
+        config = start.config
+    batches = Batches(key, source, config.channels, progress)
+    model = standardised(batches, config) if start is None else start
+    data = Data(key, batches, model, tolerance)
+    if phases is None:
+        began_afresh = start is None or (history is not None and history.afresh)
+        phases = _usual_phases(model, data, began_afresh)
+    if start is None:
+        sample = data.glimpse().trees if is_adaptive(model) else None
+        stats = data.statistics(model) if sample is None else statistics.of_trees(model, sample)[0]
+        model = ladder(key, model, stats, from_one=any(isinstance(p, Growth) for p in phases))
+        history = History(afresh=True)
+    return train(phases, model, data, steps, history=history, progress=progress, callback=callback)
+
+
+def _usual_phases(model: Model, data: Data, afresh: bool) -> list[Phase]:
+    phases: list[Phase] = [Growth()] if afresh and model.config.grow else []
+    if model.gates is None or data.values() < PIXELS_FOR_GATES * model.channels:
+        return [*phases, EM()]
+    return [*phases, *[StepwiseEM(steps=2)] * afresh, Gradient()]

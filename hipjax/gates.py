@@ -1,0 +1,146 @@
+"""Gates: a small network that reads a site's context and adjusts its labels' odds and spreads.
+
+The context is known before the site is generated, so any function of it keeps inference exact.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from hipjax.numerics import contract
+
+LEAST_ENERGY = 1e-4
+"""Added to the context's mean square, whose average over the training images is one."""
+
+MAX_LOG_SPREAD = 6.0
+"""A gate changes a log-spread by at most this, however strange the context."""
+
+PRECISION = 4.0
+"""Of the zero-mean Gaussian prior on each of the network's weights."""
+
+
+class Layer(NamedTuple):
+    """`weight @ input + bias`."""
+
+    weight: Array
+    bias: Array
+
+
+class Head(NamedTuple):
+    """A `Layer` that also has a `slope` on the log of the context's energy."""
+
+    weight: Array
+    bias: Array
+    slope: Array
+
+
+class Gates(NamedTuple):
+    """A network for each level. All arrays have the levels as their first axis.
+
+    Attributes:
+        whitening: decorrelates the context, less its first `channels` values, which are taken as
+            brightness. It is measured, not trained.
+        hidden: rectified linear layers.
+        labels, components: each one's log-odds. `components` is None where they are the labels.
+        spreads: what to add to each Gaussian's log-spreads.
+    """
+
+    whitening: Array
+    hidden: tuple[Layer, ...]
+    labels: Head
+    components: Head | None
+    spreads: Head
+
+
+class Verdict(NamedTuple):
+    """The outputs of the heads of `Gates`, each `[count, sites]`."""
+
+    labels: Array
+    components: Array | None
+    spreads: Array
+
+
+class Tilt(NamedTuple):
+    """A gated choice: Pr(a | b, site) = `table[b, a] * weight[a] / normaliser[b]`."""
+
+    weight: Float[Array, "choices sites"]
+    log_weight: Float[Array, "choices sites"]
+    normaliser: Float[Array, "given sites"]
+
+
+def closed(
+    whitening: Array, channels: int, widths: tuple[int, ...], labels: int, components: int | None
+) -> Gates:
+    """Gates that change nothing, given `whitening` of shape `[levels, size, size]`."""
+
+    def zeros(*shape: int) -> Array:
+        return jnp.zeros((len(whitening), *shape), whitening.dtype)
+
+    def head(count: int) -> Head:
+        return Head(zeros(count, sizes[-1]), zeros(count), zeros(count))
+
+    sizes = [whitening.shape[-1] + channels + 1, *widths]
+    hidden = tuple(Layer(zeros(n, m), zeros(n)) for m, n in zip(sizes, widths, strict=False))
+    own = None if components is None else head(components)
+    return Gates(whitening, hidden, head(labels), own, head(components or labels))
+
+
+def randomised(key: Array, gates: Gates) -> Gates:
+    """Random hidden layers. The heads stay at zero, so the density is unchanged."""
+    hidden = []
+    for index, (weight, bias) in enumerate(gates.hidden):
+        bound = (3 / weight.shape[-1]) ** 0.5
+        own = jax.random.fold_in(key, index)
+        hidden.append(Layer(jax.random.uniform(own, weight.shape, bias.dtype, -bound, bound), bias))
+    return gates._replace(hidden=tuple(hidden))
+
+
+def evaluate(gates: Gates, context: Float[Array, "context sites"]) -> Verdict:
+    """One level's gates.
+
+    Contrast varies over orders of magnitude within an image. So the network sees the context's
+    shape and the log of its energy apart, and what it learns at one contrast holds at the others.
+    """
+    brightness, contrast = jnp.split(context, [len(context) - len(gates.whitening)])
+    white = contract("ij,jn->in", gates.whitening, contrast)
+    # A product with a row of ones, which is faster on CPU than a reduction of squares.
+    mean = jnp.full((1, len(white)), 1 / max(len(white), 1), white.dtype)
+    energy = contract("ij,jn->in", mean, white * white) + LEAST_ENERGY
+    log_energy = 0.5 * jnp.log(energy) + 1
+    x = jnp.concatenate([white * lax.rsqrt(energy), jnp.clip(brightness, -4, 4), log_energy])
+    for weight, bias in gates.hidden:
+        x = jax.nn.relu(contract("ij,jn->in", weight, x) + bias[:, None])
+
+    def read(head: Head) -> Array:
+        direct = head.bias[:, None] + head.slope[:, None] * log_energy
+        return contract("ij,jn->in", head.weight, x) + direct
+
+    return Verdict(
+        read(gates.labels),
+        None if gates.components is None else read(gates.components),
+        jnp.clip(read(gates.spreads), -MAX_LOG_SPREAD, MAX_LOG_SPREAD),
+    )
+
+
+def tilt(table: Array, log_odds: Array) -> Tilt:
+    """Apply a gate's `log_odds` to a floored table, whose unused columns are zero."""
+    log_odds = jnp.where(table[0, :, None] > 0, log_odds, -jnp.inf)
+    log_weight = log_odds - lax.stop_gradient(log_odds).max(0, keepdims=True)
+    weight = jnp.exp(log_weight)
+    return Tilt(weight, log_weight, contract("ba,an->bn", table, weight))
+
+
+def expected_counts(table: Array, tilt: Tilt | None, given: Array) -> Array:
+    """How often each choice would be made a priori, summed over sites with posteriors `given`."""
+    if tilt is None:
+        return table * given.sum(1, keepdims=True)
+    return table * contract("bn,an->ba", given / tilt.normaliser, tilt.weight)
+
+
+def log_prior(gates: Gates) -> Array:
+    layers = [*gates.hidden, gates.labels, gates.components, gates.spreads]
+    squares = [jnp.square(layer.weight).sum() for layer in layers if layer is not None]
+    return -0.5 * PRECISION * jnp.stack(squares).sum()

@@ -1,0 +1,104 @@
+"""A view of a model for gradient descent, in which any values are valid."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hipjax import regression
+from hipjax.hip.model import Model, Tables, allowed, check_model, tables, with_tables
+from hipjax.numerics import contract
+from hipjax.regression import Gaussians
+from hipjax.tree import recursions
+
+PARTS = ("means", "spreads", "transitions", "mixing", "scale_weights", "gates", "coarsest")
+
+_FAR = 1e4
+"""The mask of active Gaussians is stored as plus or minus this, beyond any optimiser's reach."""
+
+
+class Free(NamedTuple):
+    """The result of `unconstrain`. All leaves are floats, and any values give a valid density.
+
+    Attributes:
+        parameters: the parts that are trained, by name.
+        fixed: all the rest. Its gradient is zero.
+    """
+
+    parameters: dict[str, Any]
+    fixed: tuple[Model, Array]
+
+
+def unconstrain(model: Model, frozen: Iterable[str] = ()) -> Free:
+    """A model's parameters in a form that any optimiser may move freely; `constrain` undoes it.
+
+    Probabilities become logits. Regression coefficients become steps from their present values,
+    along decorrelated regressors, so that one learning rate suits all parameters.
+
+    Args:
+        model: the model to start from.
+        frozen: parts to hold fixed, among "means", "spreads", "transitions", "mixing",
+            "scale_weights", "gates" and "coarsest". Weight decay moves even leaves that have no
+            gradient: with it, optimise `free.parameters` alone.
+    """
+    check_model(model)
+    frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
+    if unknown := [name for name in frozen if name not in PARTS]:
+        raise ValueError(f"frozen: expected names among {PARTS}, got {unknown}")
+    return _unconstrain(model, frozenset(frozen))
+
+
+@functools.partial(jax.jit, static_argnames="frozen")
+def _unconstrain(model: Model, frozen: frozenset[str]) -> Free:
+    logits = jax.tree.map(lambda p: jnp.log(jnp.maximum(p, recursions.FLOOR / 2)), tables(model))
+    parts = {
+        "means": jnp.zeros_like(model.emissions.coefficients),
+        "spreads": model.emissions.log_spread,
+        **logits._asdict(),
+        "gates": model.gates and model.gates._replace(whitening=None),
+        "coarsest": model.coarsest,
+    }
+    parameters = {k: v for k, v in parts.items() if k not in frozen and v is not None}
+    anchor = dataclasses.replace(model, active=_FAR * (2 * model.active - 1))
+    return Free(parameters, (anchor, _directions(model)))
+
+
+@jax.jit
+def constrain(free: Free) -> Model:
+    """The model that `free` stands for."""
+    (model, directions), parts = lax.stop_gradient(free.fixed), free.parameters
+    model = dataclasses.replace(model, active=(model.active > 0).astype(model.dtype))
+    coefficients, log_spread = model.emissions
+    if "means" in parts:
+        step = contract("lkdp,lpq->lkdq", parts["means"], directions)
+        coefficients += step * jnp.exp(model.prior.log_spread)[:, None, :, None]
+    if "spreads" in parts:
+        floor = model.prior.log_floor[:, None]
+        log_spread = jnp.where(parts["spreads"] < floor, floor, parts["spreads"])
+
+    def table(name: str, old: Array | None, mask: Array) -> Array | None:
+        return jax.nn.softmax(parts[name], where=mask > 0) if name in parts else old
+
+    gates = model.gates
+    if gates is not None and "gates" in parts:
+        gates = parts["gates"]._replace(whitening=gates.whitening)
+    olds = model.transitions, model.mixing, model.scale_weights
+    return dataclasses.replace(
+        with_tables(model, Tables(*map(table, Tables._fields, olds, allowed(model)))),
+        emissions=Gaussians(coefficients, log_spread),
+        gates=gates,
+        coarsest=parts.get("coarsest", model.coarsest),
+    )
+
+
+def _directions(model: Model) -> Array:
+    """Rows `[levels, size, size]` that take a site's vector to uncorrelated values of unit size."""
+    rows = jax.vmap(regression.whitening)(model.prior.moments[:, -1])
+    # The constant and the brightness do not shrink in calm regions as all other regressors do, so
+    # a full step along them would swamp a calm label's spread.
+    gentle = jnp.arange(rows.shape[-1]) <= model.channels
+    return rows * jnp.where(gentle, 0.05, 1).astype(rows.dtype)[None, :, None]

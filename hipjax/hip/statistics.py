@@ -1,0 +1,137 @@
+"""The E-step: expected sufficient statistics."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from hipjax import gates, regression
+from hipjax.batch import Batch, flatten
+from hipjax.hip import likelihood
+from hipjax.hip.analysis import Analysis, analyse
+from hipjax.hip.forest import Sites, map_trees
+from hipjax.hip.likelihood import Factors
+from hipjax.hip.model import Model, Tables, at_level, promoted, tables
+from hipjax.numerics import contract
+from hipjax.pyramid import BANDS
+from hipjax.tree import layout, recursions
+
+
+class Statistics(NamedTuple):
+    """Weighted sums over images. Those of two batches merge by adding the leaves.
+
+    Attributes:
+        moments: `[levels, gaussians, 3, size, size]`, for each band over the sites that have it.
+        sites: `[levels, gaussians, 3]`, how many sites those are.
+        counts: for each of the model's tables, how often each choice was made.
+        expected: how often the model would have made it without seeing the site's details.
+        coarsest: `[1, 1, 1 + channels, 1 + channels]`, moments of the coarsest pixels.
+        log_likelihood: in nats.
+        values: how many values that covers.
+    """
+
+    moments: Array
+    sites: Array
+    counts: Tables
+    expected: Tables
+    coarsest: Array
+    log_likelihood: Array
+    values: Array
+
+
+@jax.jit
+def of_batch(model: Model, batch: Batch) -> Statistics:
+    flat, _ = flatten(batch, model.config.channels)
+    model = promoted(model, flat.images.dtype)
+    return _of_analysis(model, analyse(model, flat), by_level=False)[0]
+
+
+@jax.jit
+def of_trees(model: Model, trees: Analysis) -> tuple[Statistics, Array]:
+    """The statistics, and each level's share of the log-likelihood, by which growth is judged."""
+    return _of_analysis(model, trees, by_level=True)
+
+
+def _of_analysis(model: Model, analysis: Analysis, by_level: bool) -> tuple[Statistics, Array]:
+    def chunk(model: Model, levels: list[Sites], weights: Array) -> tuple[tuple, None]:
+        table, factors = tables(model), likelihood.factors(model, levels)
+        ups = recursions.upward([level.log_potential for level in factors], table.transitions)
+        downs = recursions.downward(ups, table.transitions, weights)
+        sums, informed = [], None
+        for level, sites in enumerate(levels):
+            if sites.present is not None:
+                # A subtree with no data would only echo the old transitions back.
+                below = False if informed is None else layout.pool(informed, jnp.logical_or)
+                informed = sites.present.any(0) | below
+            passes = factors[level], ups[level], downs[level]
+            sums.append(_level(at_level(table, level), sites, informed, *passes))
+        terms = (
+            recursions.site_terms(ups, table.transitions)
+            if by_level
+            else [recursions.log_partition(ups)]
+        )
+        shares = [(x.reshape(-1, len(weights)).sum(0) * weights).sum() for x in terms]
+        return (sums, jnp.stack(shares)), None
+
+    size = model.emissions.coefficients.shape[-1]
+    floats_per_site = max(likelihood.floats_per_site(model), size * size // 3)
+    (sums, shares), _ = map_trees(chunk, model, analysis, floats_per_site)
+    sums = [(_by_band(moments), _by_band(sites), *rest) for moments, sites, *rest in sums]
+    moments, sites, counts, expected = jax.tree.map(lambda *levels: jnp.stack(levels), *sums)
+
+    roots, weights = likelihood.root_terms(model, analysis), analysis.weights
+    x, present = likelihood.coarsest_sites(analysis)
+    coarsest = regression.moments(x, jnp.repeat(weights, roots[0].size)[None], present)
+    log_likelihood = shares.sum() + (weights * roots.sum((1, 2))).sum()
+    values = (weights * analysis.values()).sum()
+    return Statistics(moments, sites, counts, expected, coarsest, log_likelihood, values), shares
+
+
+def _level(
+    table: Tables,
+    sites: Sites,
+    informed: Array | None,
+    factors: Factors,
+    up: recursions.Upward,
+    down: recursions.Downward,
+) -> tuple[Array, Array, Tables, Tables]:
+    transitions = _choice(table.transitions, factors.transition, up, down, informed)
+    has_details = None if sites.present is None else sites.present.any(0)
+    posterior, mixing, scales = down.posterior, (None, None), (None, None)
+    if factors.mixture is not None:
+        posterior, down = recursions.downward_step(posterior, factors.mixture, table.mixing)
+        mixing = _choice(table.mixing, factors.mixing, factors.mixture, down, has_details)
+    if factors.scales is not None:
+        counts = contract("skn,kn->ks", factors.scales, _masked(posterior, has_details))
+        scales = counts, gates.expected_counts(table.scale_weights, None, counts)
+
+    if factors.precision is None:
+        moments = regression.moments(sites.x, posterior, sites.present)
+        occupancy = moments[..., 0, 0]
+    else:
+        moments = regression.moments(sites.x, posterior * factors.precision, sites.present)
+        present = jnp.ones_like(posterior[:1]) if sites.present is None else sites.present
+        occupancy = contract("kn,gn->kg", posterior, present.astype(posterior.dtype))
+    return moments, occupancy, *(Tables(*x) for x in zip(transitions, mixing, scales, strict=True))
+
+
+def _choice(
+    table: Array,
+    tilt: gates.Tilt | None,
+    up: recursions.Upward,
+    down: recursions.Downward,
+    counted: Array | None,
+) -> tuple[Array, Array]:
+    """Observed and expected counts of one table's choices."""
+    counts = recursions.transition_counts(up, down, table, counted)
+    given = counts if tilt is None else _masked(down.incoming * up.message, counted)
+    return counts, gates.expected_counts(table, tilt, given)
+
+
+def _masked(x: Array, mask: Array | None) -> Array:
+    return x if mask is None else jnp.where(mask[None], x, 0)
+
+
+def _by_band(x: Array) -> Array:
+    return jnp.repeat(x, BANDS // x.shape[1], axis=1)
