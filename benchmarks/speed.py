@@ -41,10 +41,13 @@ def against_peers():
     import peers
 
     model, images = workload()
+    default, pretrained = hj.init(jax.random.key(0), images[:8]), hj.pretrained("natural-grey")
     mapped = jax.jit(jax.vmap(hj.log_prob, (None, 0)))
     calls = {
         ("log_prob", "hipjax"): lambda: hj.log_prob(model, images),
         ("log_prob", "hipjax, user's jit(vmap)"): lambda: mapped(model, images),
+        ("log_prob", "hipjax, Config()"): lambda: hj.log_prob(default, images),
+        ("log_prob", "hipjax, pretrained"): lambda: hj.log_prob(pretrained, images),
         ("em_step", "hipjax"): lambda: hj.em_step(model, images),
     }
     sites_in_a_tree = sum(4**level for level in range(CONFIG.levels))
@@ -65,6 +68,8 @@ def interfaces():
     key, integers = jax.random.key(1), jnp.asarray(pictures(WORKLOAD))
     sizes = jnp.asarray(np.random.default_rng(0).integers(120, 129, (len(images), 2)))
 
+    pretrained = hj.pretrained("natural-grey")
+
     def gradient(argument):
         return jax.jit(jax.grad(lambda *point: hj.log_prob(*point).sum(), argument))
 
@@ -81,13 +86,14 @@ def interfaces():
         "most_probable_labels": hj.most_probable_labels,
         "pixel_log_prob": hj.pixel_log_prob,
         "sample": lambda model, images: hj.sample(key, model, images.shape),
+        "sample, pretrained, one 256 x 256": lambda *_: hj.sample(key, pretrained, (256, 256)),
     }
     first, times = race(
         {name: functools.partial(f, model, images) for name, f in functions.items()}
     )
-    print("| call | first call, s | time over log_prob's |\n|---|---|---|")
+    print("| call | first call, s | later, ms | over log_prob's |\n|---|---|---|---|")
     for name, time in times.items():
-        print(f"| {name} | {first[name]:.1f} | {time / times['log_prob']:.1f} |")
+        print(f"| {name} | {first[name]:.1f} | {time * 1e3:.0f} | {time / times['log_prob']:.1f} |")
 
 
 def sizes():
@@ -105,9 +111,9 @@ def sizes():
         print(f"| {' x '.join(map(str, shape))} | {' | '.join(cells)} |")
 
 
-def _fit_twice(shape, steps):
+def _fit_twice(config, shape, steps):
     batches = [pictures(shape, seed) for seed in range(2)]
-    fit = functools.partial(hj.fit, jax.random.key(0), config=CONFIG, steps=steps, progress=False)
+    fit = functools.partial(hj.fit, jax.random.key(0), config=config, steps=steps, progress=False)
     times = [seconds(functools.partial(fit, images)) for images in batches]
     return *times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # KiB, on Linux.
 
@@ -116,9 +122,14 @@ def cold():
     print(
         "| fit in a new process | first, s | second, s | peak host memory, GiB |\n|---|---|---|---|"
     )
-    for shape, steps in [((10, 128, 128), 50), ((1, 4096, 4096), 5)]:
-        cells = " | ".join(f"{x:.2f}" for x in in_fresh_process(_fit_twice, shape, steps))
-        print(f"| {' x '.join(map(str, shape))}, at most {steps} steps | {cells} |")
+    cases = {
+        "Config.paper(), ten 128 x 128": (CONFIG, (10, 128, 128), None),
+        "Config.paper(), one 4096 x 4096, 5 steps": (CONFIG, (1, 4096, 4096), 5),
+        "Config(), ten 128 x 128": (hj.Config(), (10, 128, 128), None),
+    }
+    for name, case in cases.items():
+        cells = " | ".join(f"{x:.2f}" for x in in_fresh_process(_fit_twice, *case))
+        print(f"| {name} | {cells} |")
 
 
 PARTS = {"cold": cold, "peers": against_peers, "interfaces": interfaces, "sizes": sizes}

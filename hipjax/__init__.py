@@ -1,6 +1,9 @@
 """Generative image models with exact log-probabilities, in JAX."""
 
-from hipjax import pyramid, tree
+import importlib
+from types import ModuleType
+
+from hipjax import emissions, pyramid, tree
 from hipjax.batch import Batch
 from hipjax.collate import pad
 from hipjax.fitting.phases import EM, Gradient, Growth, StepwiseEM
@@ -20,10 +23,17 @@ from hipjax.hip.model import Model, rescale
 from hipjax.hip.sampling import sample
 from hipjax.hip.start import init
 from hipjax.hip.statistics import Statistics
-from hipjax.io import load, save
+from hipjax.io import load, pretrained, save
 from hipjax.noise import dequantise
 from hipjax.status import Info, Status
 from hipjax.training.loop import History
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "plot":  # On first use, since it needs matplotlib.
+        return importlib.import_module("hipjax.plot")
+    raise AttributeError(f"module 'hipjax' has no attribute {name!r}")
+
 
 __version__ = "0.1.0.dev0"
 
@@ -44,6 +54,7 @@ __all__ = [
     "dequantise",
     "e_step",
     "em_step",
+    "emissions",
     "fit",
     "init",
     "load",
@@ -53,6 +64,7 @@ __all__ = [
     "pad",
     "pixel_log_prob",
     "posterior",
+    "pretrained",
     "pyramid",
     "rescale",
     "sample",

@@ -18,8 +18,8 @@ LEAST_ENERGY = 1e-4
 MAX_LOG_SPREAD = 6.0
 """A gate changes a log-spread by at most this, however strange the context."""
 
-PRECISION = 4.0
-"""Of the zero-mean Gaussian prior on each of the network's weights."""
+PRECISION, FEW_SITES = 50.0, 20_000.0
+"""The network's weights have a zero-mean Gaussian prior. It tightens on levels with few sites."""
 
 
 class Layer(NamedTuple):
@@ -84,7 +84,7 @@ def closed(
 
     sizes = [whitening.shape[-1] + channels + 1, *widths]
     hidden = tuple(Layer(zeros(n, m), zeros(n)) for m, n in zip(sizes, widths, strict=False))
-    own = None if components is None else head(components)
+    own = head(components) if components else None
     return Gates(whitening, hidden, head(labels), own, head(components or labels))
 
 
@@ -140,7 +140,11 @@ def expected_counts(table: Array, tilt: Tilt | None, given: Array) -> Array:
     return table * contract("bn,an->ba", given / tilt.normaliser, tilt.weight)
 
 
-def log_prior(gates: Gates) -> Array:
-    layers = [*gates.hidden, gates.labels, gates.components, gates.spreads]
-    squares = [jnp.square(layer.weight).sum() for layer in layers if layer is not None]
-    return -0.5 * PRECISION * jnp.stack(squares).sum()
+def log_prior(gates: Gates, sites: Float[Array, " levels"]) -> Array:
+    """The penalty on the weights, given how many sites each level is trained on."""
+    heads = [head for head in (gates.labels, gates.components, gates.spreads) if head is not None]
+    weights = [layer.weight for layer in gates.hidden] + [head.weight for head in heads]
+    # Slopes are few and matter most, so they are held loosely.
+    weights += [0.1 * head.slope[..., None] for head in heads]
+    squares = jnp.stack([jnp.square(weight).sum((1, 2)) for weight in weights]).sum(0)
+    return -0.5 * (PRECISION * (1 + FEW_SITES / sites) * squares).sum()

@@ -29,7 +29,7 @@ class Info(NamedTuple):
     Attributes:
         objective: penalised log-likelihood of the model that went in, in nats per value.
         status: a `Status`, as an integer array.
-        starved: booleans, true for each label in use that explains less than one site.
+        starved: booleans, true for each Gaussian in use that explains less than one site.
     """
 
     objective: Array

@@ -4,7 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hipjax.hip.model import blank
+import hipjax as hj
+from hipjax.hip.model import allowed, blank, tables, with_tables
+
+# Every ingredient at once, with labels that are Gaussians and labels that are mixtures of them.
+TIED = {"neighbours": 10, "gates": (5,), "scales": 2}
+SPLIT = {"neighbours": 4, "gates": (4, 3), "scales": 3, "components": 3}
+
+
+def small(**options):
+    """`Config()` with a few of everything."""
+    return hj.Config(**{"levels": 2, "labels": 2, "components": 4, "gates": (8,), **options})
 
 
 def random_model(config, seed=0, strength=0.2):
@@ -13,22 +23,34 @@ def random_model(config, seed=0, strength=0.2):
     offset, scale = rng.normal(size=channels), rng.uniform(0.7, 1.5, channels)
     model = blank(config, jnp.asarray(offset), jnp.asarray(scale))
 
-    def disturb(x):
-        return jnp.asarray(strength * rng.normal(size=x.shape), x.dtype)
+    def disturb(tree, size):
+        return jax.tree.map(
+            lambda x: jnp.asarray(x + size * rng.normal(size=x.shape), x.dtype),
+            jax.device_get(tree),
+        )
 
-    rows = rng.uniform(0.1, 1, model.transitions.shape) ** 3 * np.asarray(model.active)[:, None]
-    emissions = jax.tree.map(disturb, model.emissions)
+    def table(old, mask):
+        rows = rng.uniform(0.1, 1, old.shape) ** 3 * np.asarray(mask)
+        return jnp.asarray(rows / rows.sum(-1, keepdims=True), model.dtype)
+
+    coefficients, log_spread = model.emissions
+    # Weaker with neighbours, or samples would grow without bound along the rows.
+    coefficients = disturb(coefficients, strength * 13 / max(coefficients.shape[-1] / channels, 13))
     return dataclasses.replace(
-        model,
-        emissions=emissions._replace(log_spread=2 * emissions.log_spread),
-        coarsest=jax.tree.map(disturb, model.coarsest),
-        transitions=jnp.asarray(rows / rows.sum(-1, keepdims=True), model.dtype),
+        with_tables(model, jax.tree.map(table, jax.jit(tables)(model), allowed(model))),
+        emissions=type(model.emissions)(coefficients, disturb(log_spread, 2 * strength)),
+        coarsest=disturb(model.coarsest, strength),
+        gates=disturb(model.gates, strength),
     )
+
+
+def numbers(tree):
+    return [x for x in jax.tree.leaves(tree) if np.asarray(x).dtype.kind != "U"]
 
 
 def assert_close(actual, expected, tolerance=1e-5):
     """Leaf by leaf, relative to the leaf's largest magnitude (or to 1)."""
-    pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
+    pairs = zip(numbers(actual), numbers(expected), strict=True)
     for got, wanted in ((np.asarray(a, float), np.asarray(b, float)) for a, b in pairs):
         assert got.shape == wanted.shape
         bound = tolerance * np.abs(wanted).max(initial=1)
@@ -36,7 +58,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def assert_finite(tree):
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(tree))
+    assert all(np.isfinite(x).all() for x in numbers(tree))
 
 
 def stack(trees):

@@ -3,11 +3,22 @@
 import itertools
 from types import SimpleNamespace
 
+import jax
 import numpy as np
+
+from hipjax.hip.context import NEIGHBOURS
+
+
+def by_site(transitions, log_potentials):
+    """Each level's transitions as `[h, w, parent, label]`, if they are not that already."""
+    tables = [np.atleast_2d(np.asarray(transition, float)) for transition in transitions]
+    pairs = zip(tables, log_potentials, strict=True)
+    return [np.broadcast_to(t, (*level.shape[:2], *t.shape[-2:])) for t, level in pairs]
 
 
 def enumerate_labellings(log_potentials, transitions):
     """Sum over all labellings of `[h, w, labels]` levels; `transitions[-1]` is the root prior."""
+    transitions = by_site(transitions, log_potentials)
     nodes = [(k, *x) for k, level in enumerate(log_potentials) for x in np.ndindex(level.shape[:2])]
     counts = [log_potentials[k].shape[-1] for k, _, _ in nodes]
     labellings = np.array(list(itertools.product(*map(range, counts))))
@@ -15,21 +26,22 @@ def enumerate_labellings(log_potentials, transitions):
 
     def entry(k, y, x):
         is_root = k == len(log_potentials) - 1
-        return (label[k, y, x],) if is_root else (label[k + 1, y // 2, x // 2], label[k, y, x])
+        return 0 if is_root else label[k + 1, y // 2, x // 2], label[k, y, x]
 
     joint = np.zeros(len(labellings))
     for k, y, x in nodes:
         joint += np.asarray(log_potentials[k], float)[y, x, label[k, y, x]]
-        joint += np.log(np.asarray(transitions[k], float))[entry(k, y, x)]
+        joint += np.log(transitions[k][y, x])[entry(k, y, x)]
     log_partition = np.logaddexp.reduce(joint)
     probability = np.exp(joint - log_partition)
     posterior = [np.zeros(level.shape) for level in log_potentials]
     best = [np.zeros(level.shape[:2], int) for level in log_potentials]
-    pairs = [np.zeros(np.shape(transition)) for transition in transitions]
+    pairs = [np.zeros(transition.shape[2:]) for transition in transitions]
     for k, y, x in nodes:
         np.add.at(posterior[k][y, x], label[k, y, x], probability)
         np.add.at(pairs[k], entry(k, y, x), probability)
         best[k][y, x] = label[k, y, x][joint.argmax()]
+    pairs[-1] = pairs[-1][0]
     return SimpleNamespace(
         log_partition=log_partition, posterior=posterior, best=best, counts=pairs
     )
@@ -60,7 +72,10 @@ def features(model, image):
         height, width, _ = image.shape
         wide = np.pad(image, [(1, 1), (1, 1), (0, 0)], mode="edge")
         around = [wide[y : y + height, x : x + width] - image for y, x in np.ndindex(3, 3)]
-        around[4] = image
+        around = [image, *around[:4], *around[5:]]
+        wide = np.pad(np.nan_to_num(g), [(2, 2), (2, 2), (0, 0)])
+        for y, x in NEIGHBOURS[: model.config.neighbours] + 2:
+            around.append(wide[y : y + height, x : x + width])
         levels.append((np.concatenate(around, -1), g))
     return levels, image
 
@@ -88,20 +103,58 @@ def log_normal(coefficients, log_spread, f, g):
     return total
 
 
+def gate(model, level, f):
+    """Log-odds of labels, log-odds of components, and changes to log-spreads, at one site."""
+    own = jax.tree.map(lambda x: x[level], model.gates)
+    white = own.whitening @ f[model.channels :]
+    size = np.sqrt(np.mean(white**2) + 1e-4)
+    x = np.concatenate([white / size, np.clip(f[: model.channels], -4, 4), [np.log(size) + 1]])
+    for weight, bias in own.hidden:
+        x = np.maximum(weight @ x + bias, 0)
+    labels, components, spreads = (
+        0 if head is None else head.weight @ x + head.bias + head.slope * (np.log(size) + 1)
+        for head in (own.labels, own.components, own.spreads)
+    )
+    return labels, components, np.clip(spreads, -6, 6)
+
+
+def site(model, level, f, g):
+    """Each label's log-potential, and Pr(label | parent), with components and scales summed out."""
+
+    def gated(table, log_odds):
+        rows = table * np.exp(log_odds)
+        return rows / rows.sum(-1, keepdims=True)
+
+    gaussians = model.active.shape[1]
+    silent = model.gates is None or np.isnan(g).all()
+    labels, components, spreads = (0, 0, np.zeros(gaussians)) if silent else gate(model, level, f)
+    weights = np.ones((gaussians, 1)) if model.scale_weights is None else model.scale_weights[level]
+    terms = np.log(weights)
+    for k, scale in np.ndindex(terms.shape):
+        coefficients, log_spread = (x[level, k] for x in model.emissions)
+        log_spread = log_spread + spreads[k] + 0.7 * (scale - (terms.shape[1] - 1) / 2)
+        terms[k, scale] += log_normal(coefficients, log_spread, f, g)
+    potentials = np.logaddexp.reduce(terms, axis=1)
+    if model.mixing is not None:
+        peak = potentials.max()
+        potentials = (
+            np.log(gated(model.mixing[level], components) @ np.exp(potentials - peak)) + peak
+        )
+    counts = (*model.config.label_counts, 1)
+    transition = gated(model.transitions[level], labels)[: counts[level + 1], : counts[level]]
+    return potentials[: counts[level]], transition
+
+
 def factors(model, image):
-    """Log-potentials, transitions, and the log of all that does not depend on the labels."""
+    """Log-potentials, transitions by site, and the log of all that the labels do not affect."""
+    model = jax.tree.map(lambda x: np.asarray(x, float), model)
     levels, coarsest = features(model, image)
-    coefficients, log_spread = (np.asarray(x, float) for x in model.emissions)
-    counts, potentials = model.config.label_counts, []
-    for k, (f, g) in enumerate(levels):
-        potentials.append(np.zeros((*g.shape[:2], counts[k])))
-        for y, x, a in np.ndindex(potentials[k].shape):
-            potentials[k][y, x, a] = log_normal(
-                coefficients[k, a], log_spread[k, a], f[y, x], g[y, x]
-            )
-    table = np.asarray(model.transitions, float)
-    transitions = [table[k, : counts[k + 1], : counts[k]] for k in range(len(counts) - 1)]
-    transitions.append(table[-1, 0, : counts[-1]])
+    potentials, transitions = [], []
+    for level, (f, g) in enumerate(levels):
+        grid = g.shape[:2]
+        answers = zip(*(site(model, level, f[x], g[x]) for x in np.ndindex(grid)), strict=True)
+        for results, answer in zip((potentials, transitions), answers, strict=True):
+            results.append(np.reshape(answer, (*grid, *answer[0].shape)))
     top = [np.asarray(x[0], float) for x in model.coarsest]
     rest = sum(
         log_normal(*top, np.zeros(0), pixel) for pixel in coarsest.reshape(-1, model.channels)
@@ -113,7 +166,7 @@ def factors(model, image):
 def upward_downward(log_potentials, transitions):
     """Equations 3-8 in logs: log Pr(I), and Pr(a, parent's label, x | I) as `[h, w, parent, a]`."""
     logsumexp, top = np.logaddexp.reduce, len(log_potentials) - 1
-    log_pi = [np.log(np.atleast_2d(transition)) for transition in transitions]
+    log_pi = [np.log(transition) for transition in by_site(transitions, log_potentials)]
     u, u_tilde = [level.copy() for level in log_potentials], []
     for k in range(top + 1):
         u_tilde.append(logsumexp(log_pi[k] + u[k][:, :, None], -1))  # (6)

@@ -11,7 +11,7 @@ GREY, COLOUR = np.zeros((2, 16, 16), np.float32), np.zeros((32, 32, 3), np.float
 
 
 def colour_model():
-    return random_model(hj.Config(channels=3))
+    return random_model(hj.Config.paper(channels=3))
 
 
 MISTAKES = [
@@ -63,6 +63,12 @@ MISTAKES = [
     (lambda k, m: hj.Config(levels=3, labels=(4, 4)), "labels: expected one count or 3"),
     (lambda k, m: hj.Config(prior=-1.0), "prior"),
     (lambda k, m: hj.init(k, GREY, hj.Config(context=lambda w: w)), "context: expected a vector"),
+    (lambda k, m: hj.Config(gates=32), "gates: expected hidden widths"),
+    (lambda k, m: hj.Config(grow="bic"), "grow: .*got 'bic'"),
+    (lambda k, m: hj.Gradient(steps=0), "steps: expected a positive integer"),
+    (lambda k, m: hj.unconstrain(m, frozen=["mean"]), r"frozen: .*got \['mean'\]"),
+    (lambda k, m: hj.pretrained("natural"), "name: .*natural-grey.*got 'natural'"),
+    (lambda k, m: hj.plot.surprise(m, GREY), r"one image \[H, W\], got \(2, 16, 16\)"),
 ]
 
 

@@ -17,7 +17,6 @@ from hipjax.hip.analysis import Analysis
 from hipjax.hip.free import constrain, unconstrain
 from hipjax.hip.model import Model
 from hipjax.hip.statistics import Statistics
-from hipjax.numerics import ceil_div
 from hipjax.status import Info, Status
 from hipjax.training.loop import Turn
 
@@ -39,7 +38,8 @@ class EM(_Counts):
     steps: int | None = None
 
     def step(self, model: Model, data: Data, turn: Turn) -> tuple[Model, Info, None]:
-        return *em.update(model, data.statistics(model), turn.previous, data.tolerance), None
+        model, info = em.update(model, data.statistics(model), turn.previous, data.tolerance)
+        return model, info, None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Gradient(_Counts):
     Attributes:
         optimiser: any optax optimiser. By default, Adam with a warm-up and a cosine decay.
         steps: each reads the data once, for a fresh sample.
-        updates: mini-batches in each step. By default more for more data, up to 1,000.
+        updates: mini-batches in each step. By default more for more data, up to 8,000 in all.
         batch: about how many values a mini-batch holds.
         frozen: parts of the model to hold fixed, as in `unconstrain`.
     """
@@ -150,7 +150,7 @@ class Gradient(_Counts):
     def step(self, model: Model, data: Data, turn: Turn) -> tuple[Model, Info, Any]:
         rng, values = data.random(3, turn.number), data.values()
         pool = data.pool(rng)
-        updates = self.updates or min(ceil_div(int(2.5 * math.sqrt(values)), self.steps), 1000)
+        updates = self.updates or math.ceil(min((values / 24) ** (2 / 3), 8000) / self.steps)
         free = unconstrain(model, self.frozen)
         free, memory, objective, finite = descent.descend(
             self.optimiser,

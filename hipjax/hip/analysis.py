@@ -117,7 +117,7 @@ def _real(shape: tuple[int, ...], sizes: Array | None) -> Array:
 
 
 def _dependents(model: Model, coarse: Array, details: Array) -> Array:
-    """The sites that read a marked coarse pixel, or marked details of their own or a neighbour's."""
+    """The sites that read a marked coarse pixel, or their own or a neighbour's marked details."""
     around = context.window(model.config.radius)
     seen = [
         context.gather(with_zeros(marks, offsets.reach), offsets).any(0)

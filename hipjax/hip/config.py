@@ -14,7 +14,7 @@ from hipjax.hip.context import NEIGHBOURS, Context, neighbourhood
 _RANGES = {
     "levels": (1, 10),
     "labels": (1, 1024),
-    "components": (1, 1024),
+    "components": (0, 1024),
     "scales": (1, 8),
     "channels": (1, 256),
     "radius": (0, 8),
@@ -22,11 +22,11 @@ _RANGES = {
     "gates": (1, 1024),
 }
 
-# A Gaussian's parameters grow with the square of the channels, so more channels get fewer Gaussians.
+# A Gaussian's parameters grow with the square of the channels, so more channels get fewer.
 _BY_CHANNELS: dict[float, dict[str, Any]] = {
-    1: {"labels": 32, "neighbours": 6, "scales": 1},
-    4: {"labels": 16, "neighbours": 4, "scales": 1},
-    math.inf: {"labels": 4, "neighbours": 2, "scales": 4},
+    1: {"labels": 8, "components": 32, "neighbours": 6, "scales": 1},
+    4: {"labels": 8, "components": 16, "neighbours": 4, "scales": 1},
+    math.inf: {"labels": 4, "components": 4, "neighbours": 2, "scales": 4},
 }
 
 
@@ -35,12 +35,12 @@ _BY_CHANNELS: dict[float, dict[str, Any]] = {
 class Config:
     """A HIP model's structure and prior. It is static: pass it through `jit` like any argument.
 
-    `labels`, `neighbours` and `scales` left at None are chosen to suit the number of channels.
+    `labels`, `components`, `scales` and `neighbours` left at None suit the number of channels.
 
     Attributes:
         levels: pyramid levels. A tree of labels covers `2**levels` pixels each way.
         labels: hidden labels on each level; one count, or one for each level, finest first.
-        components: Gaussians on each level, of which each label is a mixture. With None, each
+        components: Gaussians on each level, of which each label is a mixture. With 0, each
             label is one Gaussian.
         scales: each Gaussian is a mixture of this many copies at different spreads.
         grow: "mdl" or "aic" lets the data choose how many of the Gaussians each level uses.
@@ -96,7 +96,13 @@ class Config:
     @classmethod
     def paper(cls, levels: int = 5, labels: int | Sequence[int] = 16, **options: Any) -> "Config":
         """The paper's plain tree, on a Haar pyramid with a 3x3 context."""
-        plain: dict[str, Any] = {"neighbours": 0, "scales": 1, "gates": None, "grow": None}
+        plain: dict[str, Any] = {
+            "components": 0,
+            "scales": 1,
+            "neighbours": 0,
+            "gates": None,
+            "grow": None,
+        }
         return cls(levels=levels, labels=labels, **(plain | options))
 
     def resolved(self, channels: int | None) -> "Config":
@@ -108,13 +114,14 @@ class Config:
     @property
     def label_counts(self) -> tuple[int, ...]:
         """The most labels that each level can use."""
-        labels: Any = self.resolved(self.channels).labels if self.labels is None else self.labels
+        labels: Any = self.resolved(self.channels).labels
         return (labels,) * self.levels if isinstance(labels, int) else labels
 
     @property
     def gaussian_counts(self) -> tuple[int, ...]:
         """The most Gaussians that each level can use."""
-        return self.label_counts if self.components is None else (self.components,) * self.levels
+        components = self.resolved(self.channels).components
+        return (components,) * self.levels if components else self.label_counts
 
 
 def _whole(name: str, value: Any) -> Any:

@@ -60,7 +60,10 @@ def descend(
     def loss(parameters: dict[str, Any], chosen: Analysis) -> Array:
         model = constrain(free._replace(parameters=parameters))
         log_likelihood = (chosen.weights * log_prob_of(model, chosen)).sum()
-        penalty = em.log_prior(model) + (0 if model.gates is None else gates.log_prior(model.gates))
+        penalty = em.log_prior(model)
+        if model.gates is not None:
+            share = 0.25 ** jnp.arange(1, model.config.levels + 1, dtype=dtype) / model.channels
+            penalty += gates.log_prior(model.gates, share * run.values)
         return -log_likelihood / typical - penalty / run.values
 
     def update(index: Array, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hipjax import regression
+from hipjax.gates import Gates
 from hipjax.hip.model import Model, Tables, allowed, check_model, tables, with_tables
 from hipjax.numerics import contract
 from hipjax.regression import Gaussians
@@ -59,7 +60,7 @@ def _unconstrain(model: Model, frozen: frozenset[str]) -> Free:
         "means": jnp.zeros_like(model.emissions.coefficients),
         "spreads": model.emissions.log_spread,
         **logits._asdict(),
-        "gates": model.gates and model.gates._replace(whitening=None),
+        "gates": model.gates and _trained(model.gates),
         "coarsest": model.coarsest,
     }
     parameters = {k: v for k, v in parts.items() if k not in frozen and v is not None}
@@ -80,12 +81,12 @@ def constrain(free: Free) -> Model:
         floor = model.prior.log_floor[:, None]
         log_spread = jnp.where(parts["spreads"] < floor, floor, parts["spreads"])
 
-    def table(name: str, old: Array | None, mask: Array) -> Array | None:
+    def table(name: str, old: Array | None, mask: Array) -> Any:
         return jax.nn.softmax(parts[name], where=mask > 0) if name in parts else old
 
     gates = model.gates
     if gates is not None and "gates" in parts:
-        gates = parts["gates"]._replace(whitening=gates.whitening)
+        gates = gates._replace(**parts["gates"])
     olds = model.transitions, model.mixing, model.scale_weights
     return dataclasses.replace(
         with_tables(model, Tables(*map(table, Tables._fields, olds, allowed(model)))),
@@ -93,6 +94,10 @@ def constrain(free: Free) -> Model:
         gates=gates,
         coarsest=parts.get("coarsest", model.coarsest),
     )
+
+
+def _trained(gates: Gates) -> dict[str, Any]:
+    return {name: part for name, part in gates._asdict().items() if name != "whitening"}
 
 
 def _directions(model: Model) -> Array:

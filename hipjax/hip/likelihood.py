@@ -112,7 +112,7 @@ def _level(model: Model, level: int, table: Tables, sites: Sites) -> Factors:
 def _over_scales(
     weights: Array, distance: Array, dimension: Array | int
 ) -> tuple[Array, Array, Array]:
-    """Sum over scales, which share one distance: the distance in effect, posterior and precision."""
+    """Sum over scales, which share a distance: the distance in effect, posterior, precision."""
     ladder = log_scales(weights.shape[-1])
     terms = [
         jnp.log(weight)[:, None] - dimension * rung - distance * math.exp(-2 * rung)

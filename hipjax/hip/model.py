@@ -121,7 +121,7 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
         scale,
         emissions=regression.standard((levels, gaussians, details), size, dtype),
         transitions=uniform(labels, labels),
-        mixing=None if config.components is None else uniform(labels, gaussians),
+        mixing=uniform(labels, gaussians) if config.components else None,
         scale_weights=None if scales == 1 else uniform(gaussians, scales),
         gates=own_gates,
         coarsest=regression.standard((1, channels), 1 + channels, dtype),

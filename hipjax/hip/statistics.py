@@ -1,6 +1,6 @@
 """The E-step: expected sufficient statistics."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -98,7 +98,9 @@ def _level(
 ) -> tuple[Array, Array, Tables, Tables]:
     transitions = _choice(table.transitions, factors.transition, up, down, informed)
     has_details = None if sites.present is None else sites.present.any(0)
-    posterior, mixing, scales = down.posterior, (None, None), (None, None)
+    posterior = down.posterior
+    mixing: Any = (None, None)
+    scales: Any = (None, None)
     if factors.mixture is not None:
         posterior, down = recursions.downward_step(posterior, factors.mixture, table.mixing)
         mixing = _choice(table.mixing, factors.mixing, factors.mixture, down, has_details)
@@ -113,7 +115,8 @@ def _level(
         moments = regression.moments(sites.x, posterior * factors.precision, sites.present)
         present = jnp.ones_like(posterior[:1]) if sites.present is None else sites.present
         occupancy = contract("kn,gn->kg", posterior, present.astype(posterior.dtype))
-    return moments, occupancy, *(Tables(*x) for x in zip(transitions, mixing, scales, strict=True))
+    observed, expected = (Tables(*x) for x in zip(transitions, mixing, scales, strict=True))
+    return moments, occupancy, observed, expected
 
 
 def _choice(

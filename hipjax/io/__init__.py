@@ -1,5 +1,6 @@
 """Files."""
 
 from hipjax.io.models import load, save
+from hipjax.io.packaged import pretrained
 
-__all__ = ["load", "save"]
+__all__ = ["load", "pretrained", "save"]

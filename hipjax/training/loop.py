@@ -26,7 +26,7 @@ class History(NamedTuple):
             phase of plain EM; in the other phases it is measured on samples of the data.
         phase: `[steps]`, the name of the phase that each step belongs to.
         status: why the fit ended. `Status.IMPROVING` means that it ran out of steps.
-        starved: booleans, true for each Gaussian that explained less than one site when last counted.
+        starved: true for each Gaussian that explained less than one site when last counted.
         afresh: whether the fit began from no model.
         position: the number of the phase and of the step in it that would come next.
         memory: what that phase has to remember, such as an optimiser's state.

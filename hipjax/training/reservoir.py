@@ -8,7 +8,7 @@ import numpy as np
 
 
 def draw(rng: np.random.Generator, parts: Iterable[Any], capacity: int) -> tuple[Any, int]:
-    """At most `capacity` rows of pytrees of NumPy arrays, in random order, and how many there were."""
+    """At most `capacity` rows of NumPy pytrees, in random order, and how many there were."""
     sample, seen = None, 0
     for part in parts:
         if sample is None:

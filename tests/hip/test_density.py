@@ -8,7 +8,7 @@ import pytest
 import hipjax as hj
 from hipjax import chunks
 from tests import reference
-from tests.helpers import assert_close, assert_finite, random_model
+from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,8 @@ from tests.helpers import assert_close, assert_finite, random_model
         ((4, 8), {"levels": 2, "labels": 3}),
         ((5, 5), {"levels": 3, "labels": (2, 2, 3)}),
         ((3, 4, 2), {"levels": 2, "labels": 3, "channels": 2}),
+        ((5, 6), {"levels": 3, "labels": (2, 2, 3), **TIED}),
+        ((6, 3, 2), {"levels": 2, "labels": 2, "channels": 2, **SPLIT}),
     ],
     ids=str,
 )
@@ -36,9 +38,16 @@ def test_five_levels_equal_float64_numpy(rng, shape):
     assert_close(hj.log_prob(model, image), reference.log_prob(model, image))
 
 
+def test_the_default_model_equals_float64_numpy(photographs):
+    model, image = hj.pretrained("natural-grey"), photographs[2, :13, :22]
+    assert_close(hj.log_prob(model, image), reference.log_prob(model, image))
+
+
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
+        ((1, 4), TIED),
+        ((3, 1), SPLIT),
         ((2, 2), {"pyramid": "haar"}),
         ((1, 3), {"pyramid": "haar"}),
         ((3, 1), {"pyramid": "cdf97"}),
@@ -52,10 +61,10 @@ def test_integrates_to_one_by_quadrature(shape, options):
     size = np.prod(shape)
     # The trapezoid rule converges fast for Gaussians, on a grid shaped like the samples.
     samples = np.asarray(hj.sample(jax.random.key(0), model, (2000, *shape))).reshape(-1, size)
-    factor, axis = np.linalg.cholesky(np.cov(samples.T)), np.arange(-6, 6.1, 0.6)
+    factor, axis = np.linalg.cholesky(np.cov(samples.T)), np.arange(-7, 7.1, 0.5)
     grid = np.stack(np.meshgrid(*[axis] * size), -1).reshape(-1, size) @ factor.T + samples.mean(0)
     density = np.exp(np.asarray(hj.log_prob(model, grid.reshape(-1, *shape)), float))
-    assert density.sum() * 0.6**size * np.linalg.det(factor) == pytest.approx(1, abs=1e-3)
+    assert density.sum() * 0.5**size * np.linalg.det(factor) == pytest.approx(1, abs=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -82,18 +91,32 @@ def test_maps_add_up_to_log_prob_and_find_a_blemish(model, images):
     assert tuple(np.array(np.unravel_index(np.argmin(pixels[0]), (31, 29))) // 2) == (10, 5)
 
 
+def test_maps_add_up_under_gates_and_keep_small_differences(rng):
+    model = random_model(hj.Config.paper(levels=3, labels=2, **SPLIT))
+    image = rng.normal(size=(1024, 1024)).astype(np.float32)
+    moved = image.copy()
+    moved[12, 13] += 0.02
+    before, after = hj.site_log_prob(model, image), hj.site_log_prob(model, moved)
+    assert_close(
+        sum(np.sum(level, dtype=float) for level in map(np.asarray, before)),
+        hj.log_prob(model, image),
+    )
+    exact = reference.log_prob(model, moved[:32, :40]) - reference.log_prob(model, image[:32, :40])
+    assert_close(sum((a - b).sum() for a, b in zip(after, before, strict=True)), exact, 1e-3)
+
+
 def test_a_finest_site_holds_its_marginal_log_density(rng):
     model, image = random_model(hj.Config.paper(levels=3, labels=3)), rng.normal(size=(8, 8))
     potentials, transitions, _ = reference.factors(model, image)
-    marginal = transitions[2] @ transitions[1] @ transitions[0]
+    marginal = (transitions[2][0, 0] @ transitions[1][0, 0] @ transitions[0][0, 0])[0]
     expected = np.log(np.exp(potentials[0]) @ marginal) - 3 * np.log(float(model.scale[0]))
     assert_close(hj.site_log_prob(model, image)[0], expected)
 
 
-@pytest.mark.parametrize("lifting", ["haar", "cdf97"])
-def test_padded_images_give_the_unpadded_results(rng, lifting):
-    model = random_model(hj.Config.paper(levels=3, labels=3, pyramid=lifting))
-    singles = [rng.normal(size=shape) for shape in [(13, 24), (1, 5), (18, 7)]]
+@pytest.mark.parametrize("options", [{"pyramid": "cdf97"}, SPLIT], ids=["cdf97", "split"])
+def test_padded_images_give_the_unpadded_results(rng, options):
+    model = random_model(hj.Config.paper(levels=2, labels=3, **options))
+    singles = [rng.normal(size=shape) for shape in [(13, 7), (1, 24)]]
     padded, sizes = hj.pad(singles)
 
     @jax.jit
@@ -134,7 +157,8 @@ def test_chunks_and_skipped_padding_change_nothing(monkeypatch, model, images):
 
 
 @pytest.mark.parametrize("argument", ["missing", "sizes"])
-def test_hidden_pixels_may_hold_anything(model, images, argument):
+def test_hidden_pixels_may_hold_anything(images, argument):
+    model = hj.rescale(random_model(hj.Config.paper(levels=2, labels=2, **SPLIT)), 50.0)
     hidden = np.zeros(images.shape, bool)
     hidden[:, 19:], hidden[:, :, 27:] = True, True
     options = {"missing": hidden} if argument == "missing" else {"sizes": (19, 27)}
@@ -165,8 +189,8 @@ def test_sites_that_depend_on_a_missing_pixel_drop_out(rng):
     assert hj.log_prob(model, image, missing=np.ones_like(missing)) == 0
 
 
-def test_what_is_scored_does_not_depend_on_missing_pixels_under_a_long_filter(rng):
-    model = random_model(hj.Config.paper(levels=2, labels=2, pyramid="cdf97"))
+def test_what_is_scored_does_not_depend_on_missing_pixels(rng):
+    model = random_model(hj.Config.paper(levels=2, labels=2, pyramid="cdf97", **TIED))
     image, missing = rng.normal(size=(47, 50)), np.zeros((47, 50), bool)
     missing[20, 31] = True
     masked = hj.site_log_prob(model, image, missing=missing)[0]

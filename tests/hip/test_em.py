@@ -8,7 +8,7 @@ from skimage import data
 
 import hipjax as hj
 from tests import reference
-from tests.helpers import assert_close, assert_finite, random_model
+from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
 
 
 @pytest.mark.parametrize(("x64", "tolerance"), [(False, 2e-4), (True, 1e-10)])
@@ -36,19 +36,22 @@ def test_one_step_equals_the_papers_equations(rng, x64, tolerance, channels):
     )
 
 
-def test_em_ends_where_the_penalised_gradient_is_zero_on_odd_images(rng, float64):
-    """So the M-step matches both the density of incomplete edge sites and the stated penalty."""
-    start = random_model(hj.Config.paper(levels=2, labels=2, channels=2), strength=0.05)
-    images = rng.standard_t(4, size=(30, 5, 7, 2))
+@pytest.mark.parametrize(
+    "options", [{"channels": 2}, TIED | {"neighbours": 2}, SPLIT], ids=["colour", "tied", "split"]
+)
+def test_em_climbs_to_where_the_penalised_gradient_is_zero(rng, float64, options):
+    """So the M-step matches the stated penalty, the gates and the density of odd edges."""
+    start = random_model(hj.Config.paper(levels=2, labels=2, **options), strength=0.1)
+    images = rng.standard_t(4, size=(30, 5, 7, start.channels)).squeeze()
 
     def objective(model):
         return hj.log_prob(model, images).sum() + hj.hip.em.log_prior(model)
 
-    end = jax.jit(lambda m: jax.lax.fori_loop(0, 1500, lambda _, m: hj.em_step(m, images)[0], m))(
-        start
-    )
+    end, info = jax.lax.scan(lambda model, _: hj.em_step(model, images), start, length=3000)
+    assert np.diff(info.objective).min() > -1e-12
     gradient = jax.jit(jax.grad(objective))(end)
-    for x in jax.tree.leaves((gradient.emissions, gradient.transitions, gradient.coarsest)):
+    tables = gradient.transitions, gradient.mixing, gradient.scale_weights
+    for x in jax.tree.leaves((gradient.emissions, gradient.coarsest, tables)):
         assert np.abs(x).max() < 1e-3
     assert_close(hj.em_step(end, images)[1].objective, jax.jit(objective)(end) / images.size, 1e-12)
 
@@ -73,7 +76,11 @@ def test_recovers_planted_parameters(key):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("camera", {}), ("camera", {"prior": 0, "pyramid": "gaussian"}), ("astronaut", {"labels": 6})],
+    [
+        ("camera", {}),
+        ("camera", {"prior": 0, "pyramid": "gaussian"}),
+        ("astronaut", {"labels": 4, "levels": 3, "components": 6, "scales": 2, "neighbours": 2}),
+    ],
 )
 def test_never_lowers_its_objective_on_photographs(key, name, options):
     image = getattr(data, name)()[None, 30:285, 100:421]

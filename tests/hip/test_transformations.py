@@ -1,5 +1,6 @@
 """Every model function under JAX's transformations, and as exported for accelerators."""
 
+import dataclasses
 import re
 
 import jax
@@ -8,9 +9,10 @@ import numpy as np
 import pytest
 
 import hipjax as hj
-from tests.helpers import assert_close, assert_finite, random_model, stack
+from tests.helpers import SPLIT, assert_close, assert_finite, random_model, stack
 
 CONFIG = hj.Config.paper(levels=3, labels=2)
+RICH = hj.Config.paper(levels=2, labels=2, **SPLIT)
 
 
 def key():
@@ -24,27 +26,38 @@ SMOOTH = {
     "pixel_log_prob": hj.pixel_log_prob,
     "e_step": hj.e_step,
     "em_step": lambda model, x: hj.em_step(model, x)[0],
-    "init": lambda _, x: hj.init(key(), x[None], CONFIG),
+    "init": lambda model, x: hj.init(key(), x[None], model.config),
     "sample": lambda model, x: hj.sample(key(), model, x.shape) + x,
     "bits_per_dim": lambda model, x: hj.bits_per_dim(key(), model, jnp.round(x).astype(int)),
     "rescale": lambda model, x: hj.rescale(model, x.std(), x.mean()),
 }
-FUNCTIONS = {**SMOOTH, "most_probable_labels": hj.most_probable_labels}
+FUNCTIONS = {
+    **SMOOTH,
+    "most_probable_labels": hj.most_probable_labels,
+    "constrain": lambda model, x: hj.constrain(hj.unconstrain(hj.rescale(model, x.std()))),
+}
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_jit_and_vmap_equal_a_loop(rng, name):
+def cases(names, rich):
+    """All functions on the paper's model, and some with every ingredient."""
+    return [pytest.param(n, CONFIG, id=n) for n in names] + [
+        pytest.param(n, RICH, id=f"rich {n}") for n in rich
+    ]
+
+
+@pytest.mark.parametrize(("name", "config"), cases(FUNCTIONS, ["log_prob", "em_step", "sample"]))
+def test_jit_and_vmap_equal_a_loop(rng, name, config):
     function = FUNCTIONS[name]
-    models = [random_model(CONFIG, seed) for seed in range(2)]
+    models = [random_model(config, seed) for seed in range(2)]
     images = rng.normal(size=(2, 15, 16)).astype(np.float32)
     expected = stack([stack([function(model, x) for x in images]) for model in models])
     over_both = jax.vmap(jax.vmap(function, (None, 0)), (0, None))
     assert_close(jax.jit(over_both)(stack(models), images), expected, 1e-3)
 
 
-@pytest.mark.parametrize("name", SMOOTH)
-def test_jvp_and_grad_equal_finite_differences(rng, float64, name):
-    point = random_model(CONFIG), rng.normal(size=(7, 8))
+@pytest.mark.parametrize(("name", "config"), cases(SMOOTH, ["log_prob", "sample"]))
+def test_jvp_and_grad_equal_finite_differences(rng, float64, name, config):
+    point = random_model(config), rng.normal(size=(7, 8))
     direction = jax.tree.map(lambda x: rng.normal(size=x.shape), point)
     direction[0].active[:] = 0
 
@@ -111,7 +124,9 @@ def test_exports_with_every_contraction_at_full_precision(platform):
         gradient = jax.grad(lambda *point: hj.log_prob(*point), (0, 1))(model, x)
         return gradient, [function(model, x) for function in FUNCTIONS.values()]
 
-    text = export(everything, platform, random_model(CONFIG), jnp.zeros((15, 16)))
+    text = export(
+        everything, platform, random_model(dataclasses.replace(RICH, levels=3)), jnp.zeros((15, 16))
+    )
     contractions = re.findall(r"stablehlo\.(?:dot|convolution).*", text)
     assert len(contractions) > 50
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in contractions)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax.numpy as jnp
 import pytest
 
@@ -5,15 +7,30 @@ from hipjax.status import Info, Status, judge
 from hipjax.training.loop import train
 
 
+@dataclasses.dataclass
+class Scripted:
+    """The state counts the steps, and the data lists their objectives."""
+
+    name: str = "scripted"
+    steps: int | None = None
+
+    def step(self, state, data, turn):
+        objective = jnp.float32(data[state])
+        status = judge(objective, jnp.array(True), turn.previous, 1e-2)
+        return state + 1, Info(objective, status, jnp.zeros(1, bool)), None
+
+
 def run(objectives):
-    """Train a state that counts its steps and has the given objectives."""
+    return train([Scripted()], 0, objectives, len(objectives))
 
-    def step(state, previous):
-        objective = jnp.float32(objectives[state])
-        status = judge(objective, jnp.array(True), previous, 1e-2)
-        return state + 1, Info(objective, status, jnp.zeros(1, bool))
 
-    return train(step, 0, len(objectives))
+def test_phases_follow_each_other_and_are_recorded():
+    phases, objectives = [Scripted("first"), Scripted("second", steps=2)], [1.0, 1.001, 0.0, 1.0]
+    state, history = train(phases, 0, objectives, 2)
+    assert history.status == Status.IMPROVING
+    state, history = train(phases, state, objectives, None, history=history)
+    assert (state, history.status) == (4, Status.COMPLETE)
+    assert history.phase.tolist() == ["first", "first", "second", "second"]
 
 
 def test_a_fall_is_never_convergence_and_keeps_the_best_state():

@@ -130,7 +130,9 @@ def test_progress_shows_only_on_long_work(monkeypatch, capsys, key, images, conf
 @pytest.mark.parametrize("prior", [0, 4])
 def test_far_too_many_labels_stay_finite_and_are_reported(key, images, prior):
     tiny = images[:2, :16, :16]
-    model, history = hj.fit(key, tiny, hj.Config(labels=32, prior=prior), steps=50, tolerance=0)
+    model, history = hj.fit(
+        key, tiny, hj.Config.paper(labels=32, prior=prior), steps=50, tolerance=0
+    )
     assert_finite((model, history, hj.log_prob(model, tiny)))
     assert history.starved[3].sum() > 16
 

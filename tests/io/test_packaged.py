@@ -1,0 +1,25 @@
+from importlib import resources
+
+import numpy as np
+import pytest
+from PIL import Image
+from skimage import data
+
+import hipjax as hj
+from tests.helpers import assert_finite
+
+
+@pytest.mark.parametrize(
+    ("name", "photograph"), [("natural-grey", data.camera), ("natural-colour", data.astronaut)]
+)
+def test_is_small_and_codes_a_photograph_well_below_png(key, tmp_path, name, photograph):
+    model, image = hj.pretrained(name), photograph()[:256, :256]
+    Image.fromarray(image).save(tmp_path / "peer.png", optimize=True)
+    assert (
+        hj.bits_per_dim(key, model, image)
+        < 0.88 * 8 * (tmp_path / "peer.png").stat().st_size / image.size
+    )
+    assert len((resources.files("hipjax") / "priors" / f"{name}.npz").read_bytes()) < 10**6
+    sample = hj.sample(key, model, image.shape)
+    assert_finite(sample)
+    assert np.mean((sample > -64) & (sample < 320)) > 0.99
