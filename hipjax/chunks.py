@@ -35,11 +35,14 @@ def _split(items: int, limit: int) -> tuple[int, int]:
     return chunks, size if size < 8 else 8 * ceil_div(size, 8)  # Whole SIMD vectors.
 
 
-def folding_vmap(function: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]:
+def folding_vmap(
+    function: Callable[[Any, Any], Result], scalar: bool = False
+) -> Callable[[Any, Any], Result]:
     """Make `vmap` over the data of `function(model, data)` lengthen the batch instead.
 
     A plain `vmap` would multiply the size of every chunk by that of the mapped axis. All leaves of
-    the data and of the result must have the batch as their first axis.
+    the data and of the result must have the batch as their first axis. `scalar` says that the
+    result is one number an item.
     """
     folded = custom_vmap(function)
 
@@ -53,9 +56,9 @@ def folding_vmap(function: Callable[[Any, Any], Result]) -> Callable[[Any, Any],
             result = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), folded(model, data))
         return result, jax.tree.map(lambda _: True, result)
 
-    # `custom_vmap` has no reverse-mode derivative, so derivatives are taken of the plain function.
+    # `custom_vmap` has no reverse-mode derivative, so derivatives get a rule of their own.
     differentiable = jax.custom_jvp(lambda model, data: folded(model, data))
-    differentiable.defjvp(functools.partial(_plain_jvp, function), symbolic_zeros=True)
+    differentiable.defjvp(functools.partial(_jvp, function, scalar), symbolic_zeros=True)
     return differentiable
 
 
@@ -63,15 +66,30 @@ def _fold(size: int, is_mapped: bool, x: jax.Array) -> jax.Array:
     return lax.collapse(x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)), 0, 2)
 
 
-def _plain_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+def _jvp(function: Callable[..., Any], scalar: bool, primals: Any, tangents: Any) -> Any:
     """`jax.jvp`, sparing the work for leaves that are not being differentiated."""
-    leaves, structure = jax.tree.flatten(primals)
-    moving = {
-        i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
-    }
+    leaves = jax.tree.leaves(tangents)
+    moving = {i: t for i, t in enumerate(leaves) if not isinstance(t, SymbolicZero)}
 
-    def of_moving(values: dict[int, jax.Array]) -> Any:
-        moved = [values.get(i, x) for i, x in enumerate(leaves)]
-        return function(*jax.tree.unflatten(structure, moved))
+    def restricted(*point: Any) -> tuple[Callable[..., Any], dict[int, jax.Array]]:
+        fixed, structure = jax.tree.flatten(point)
 
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+        def of_moving(values: dict[int, jax.Array]) -> Any:
+            moved = [values.get(i, x) for i, x in enumerate(fixed)]
+            return function(*jax.tree.unflatten(structure, moved))
+
+        return of_moving, {i: fixed[i] for i in moving}
+
+    if not scalar or min(moving) < len(jax.tree.leaves(primals[0])):
+        of_moving, values = restricted(*primals)
+        return jax.jvp(of_moving, (values,), (moving,))
+
+    # The gradient of each item's result by its own data is one more function of the batch. Folding
+    # that keeps `vmap(grad(...))` and `grad(vmap(...))` in chunks as well.
+    def with_gradient(model: Any, data: Any) -> tuple[jax.Array, Any]:
+        result, pull_back = jax.vjp(*restricted(model, data))
+        return result, pull_back(jnp.ones_like(result))[0]
+
+    result, gradient = folding_vmap(with_gradient)(*primals)
+    terms = [(gradient[i] * t).reshape(len(t), -1).sum(1) for i, t in moving.items()]
+    return result, sum(terms[1:], terms[0]).astype(result.dtype)

@@ -15,8 +15,8 @@ from hipjax.numerics import contract
 LEAST_ENERGY = 1e-4
 """Added to the context's mean square, whose average over the training images is one."""
 
-MAX_LOG_SPREAD = 6.0
-"""A gate changes a log-spread by at most this, however strange the context."""
+MAX_LOG_SPREAD = 4.0
+"""A head changes a log-spread by at most this, however strange the context."""
 
 PRECISION, FEW_SITES = 50.0, 20_000.0
 """The network's weights have a zero-mean Gaussian prior. It tightens on levels with few sites."""
@@ -45,7 +45,8 @@ class Gates(NamedTuple):
             brightness. It is measured, not trained.
         hidden: rectified linear layers.
         labels, components: each one's log-odds. `components` is None where they are the labels.
-        spreads: what to add to each Gaussian's log-spreads.
+        spreads: what to add to all log-spreads of each Gaussian.
+        details: what to add, in all Gaussians, to those of each group of details.
     """
 
     whitening: Array
@@ -53,6 +54,7 @@ class Gates(NamedTuple):
     labels: Head
     components: Head | None
     spreads: Head
+    details: Head
 
 
 class Verdict(NamedTuple):
@@ -61,6 +63,7 @@ class Verdict(NamedTuple):
     labels: Array
     components: Array | None
     spreads: Array
+    details: Array
 
 
 class Tilt(NamedTuple):
@@ -72,7 +75,12 @@ class Tilt(NamedTuple):
 
 
 def closed(
-    whitening: Array, channels: int, widths: tuple[int, ...], labels: int, components: int | None
+    whitening: Array,
+    channels: int,
+    widths: tuple[int, ...],
+    labels: int,
+    components: int | None,
+    groups: int,
 ) -> Gates:
     """Gates that change nothing, given `whitening` of shape `[levels, size, size]`."""
 
@@ -85,7 +93,7 @@ def closed(
     sizes = [whitening.shape[-1] + channels + 1, *widths]
     hidden = tuple(Layer(zeros(n, m), zeros(n)) for m, n in zip(sizes, widths, strict=False))
     own = head(components) if components else None
-    return Gates(whitening, hidden, head(labels), own, head(components or labels))
+    return Gates(whitening, hidden, head(labels), own, head(components or labels), head(groups))
 
 
 def randomised(key: Array, gates: Gates) -> Gates:
@@ -122,6 +130,7 @@ def evaluate(gates: Gates, context: Float[Array, "context sites"]) -> Verdict:
         read(gates.labels),
         None if gates.components is None else read(gates.components),
         jnp.clip(read(gates.spreads), -MAX_LOG_SPREAD, MAX_LOG_SPREAD),
+        jnp.clip(read(gates.details), -MAX_LOG_SPREAD, MAX_LOG_SPREAD),
     )
 
 
@@ -142,7 +151,11 @@ def expected_counts(table: Array, tilt: Tilt | None, given: Array) -> Array:
 
 def log_prior(gates: Gates, sites: Float[Array, " levels"]) -> Array:
     """The penalty on the weights, given how many sites each level is trained on."""
-    heads = [head for head in (gates.labels, gates.components, gates.spreads) if head is not None]
+    heads = [
+        head
+        for head in (gates.labels, gates.components, gates.spreads, gates.details)
+        if head is not None
+    ]
     weights = [layer.weight for layer in gates.hidden] + [head.weight for head in heads]
     # Slopes are few and matter most, so they are held loosely.
     weights += [0.1 * head.slope[..., None] for head in heads]

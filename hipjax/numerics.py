@@ -31,6 +31,11 @@ def pad_to(x: Array, shape: tuple[int, ...], value: float = 0) -> Array:
     return x if target == x.shape else jnp.pad(x, widths, constant_values=value)
 
 
+def repeat_to(x: Array, length: int, axis: int) -> Array:
+    """Repeat each entry of an axis equally often, to reach `length`."""
+    return jnp.repeat(x, length // x.shape[axis], axis)
+
+
 def ceil_div(a: Any, b: int) -> Any:
     return (a + b - 1) // b
 

@@ -50,29 +50,12 @@ def main(path: Path) -> None:
 def draw(
     key: jax.Array, photographs: list[np.ndarray], fits: list[tuple[hj.Model, hj.History]]
 ) -> Figure:
-    figure = Figure(figsize=(11, 7.5), layout="constrained")
-    rows = figure.subplots(len(fits), 4)
-    for axes, name, photograph, (model, history) in zip(
-        rows, TEXTURES, photographs, fits, strict=True
-    ):
-        patch = photograph[-128:, :128]
-        calm_to_busy = np.argsort(np.argsort(model.emissions.log_spread[0].sum(-1)))
-        labels = calm_to_busy[hj.most_probable_labels(model, patch)[0]]
-        grey = {"cmap": "gray", "vmin": patch.min(), "vmax": patch.max()}
-        panels = [
-            (f"{name}, held out", patch, grey),
-            (
-                "finest labels, calm to busy",
-                labels,
-                {"cmap": "viridis", "interpolation": "nearest"},
-            ),
-            ("a sample", hj.sample(key, model, patch.shape), grey),
-        ]
-        for axis, (title, picture, style) in zip(axes, panels, strict=False):
-            axis.imshow(picture, **style)
-            axis.set(title=title, xticks=[], yticks=[])
-        axes[-1].plot(history.objective)
-        axes[-1].set(title="learning curve", xlabel="EM step", ylabel="nats per pixel")
+    figure = Figure(figsize=(15, 6.3), layout="constrained")
+    rows = figure.subfigures(len(fits), 3, squeeze=False, width_ratios=(5, 1, 1.5))
+    for parts, photograph, (model, history) in zip(rows, photographs, fits, strict=True):
+        hj.plot.labels(model, photograph[-128:, :128], figure=parts[0])
+        hj.plot.samples(key, model, count=1, figure=parts[1])
+        hj.plot.learning_curve(history, figure=parts[2])
     return figure
 
 

@@ -44,11 +44,12 @@ def log_density(
     x: Float[Array, "size sites"],
     present: Bool[Array, "groups sites"] | None,
     log_unit: Float[Array, " details"],
+    log_stretch: Float[Array, "runs sites"] | None = None,
 ) -> tuple[Float[Array, "labels _"], Float[Array, "labels sites"]]:
     """Log-density of the details given the context, as a peak and a distance to subtract from it.
 
-    The distance is half the squared Mahalanobis distance.
-    `present` covers the details in equal, consecutive groups. `log_unit` is the log of each
+    The distance is half the squared Mahalanobis distance. `present` and `log_stretch`, which is
+    added to the log-spreads, each cover the details in equal runs. `log_unit` is the log of each
     detail's unit of measure, which turns the result into a density in the data's own units.
     """
     _, details, size = gaussians.coefficients.shape
@@ -57,30 +58,27 @@ def log_density(
     whitened = contract("rp,pn->rn", rows.swapaxes(0, 1).reshape(-1, size), x)
     peaks = -(gaussians.log_spread.T + log_unit[:, None] + HALF_LOG_TWO_PI)
 
-    def add_up(terms: list[Array]) -> Array:
-        # Added one by one, the terms fuse into a single pass, which a reduction does not on CPU.
-        if present is None:
-            return functools.reduce(jnp.add, terms)
-        each = details // len(present)
-        groups = (functools.reduce(jnp.add, terms[i : i + each]) for i in range(0, details, each))
-        masked = (jnp.where(m[None], group, 0) for m, group in zip(present, groups, strict=True))
-        return functools.reduce(jnp.add, masked)
+    peak_terms, squares = list(peaks[..., None]), [z * z for z in jnp.split(whitened, details)]
+    if log_stretch is not None:
+        runs, each = len(log_stretch), details // len(log_stretch)
+        pairs = zip(_runs(peak_terms, runs), log_stretch[:, None], strict=True)
+        peak_terms = [term - each * stretch for term, stretch in pairs]
+        pairs = zip(_runs(squares, runs), jnp.exp(-2 * log_stretch)[:, None], strict=True)
+        squares = [term * factor for term, factor in pairs]
 
-    return add_up(list(peaks[..., None])), add_up([z * z for z in jnp.split(whitened, details)])
+    def add_up(terms: list[Array]) -> Array:
+        if present is not None:
+            pairs = zip(present[:, None], _runs(terms, len(present)), strict=True)
+            terms = [jnp.where(mask, term, 0) for mask, term in pairs]
+        return _runs(terms, 1)[0]
+
+    return add_up(peak_terms), add_up(squares)
 
 
 def moments(
-    x: Float[Array, "size sites"],
-    posterior: Float[Array, "labels sites"],
-    present: Bool[Array, "groups sites"] | None,
-) -> Float[Array, "labels _ size size"]:
-    """Sums of `x x'` weighted by the posterior, for each group over the sites that have it.
-
-    This is equation 9 before its division.
-    """
-    weights = (
-        posterior[:, None] if present is None else jnp.where(present[None], posterior[:, None], 0)
-    )
+    x: Float[Array, "size sites"], weights: Float[Array, "labels groups sites"]
+) -> Float[Array, "labels groups size size"]:
+    """Weighted sums of `x x'`: equation 9 before its division, for each run of details."""
     # The upper triangle alone, as one matrix product, is the fastest form.
     rows, columns = np.triu_indices(len(x))
     packed = contract("kn,pn->pk", weights.reshape(-1, x.shape[1]), x[rows] * x[columns])
@@ -155,6 +153,12 @@ def whitening(moments: Float[Array, "size size"]) -> Float[Array, "size size"]:
 def stack(context: Array, details: Array) -> Array:
     """The vectors `x`."""
     return jnp.concatenate([jnp.ones_like(details[:1]), context, details])
+
+
+def _runs(terms: list[Array], count: int) -> list[Array]:
+    """Sums over `count` equal runs. Added one by one, terms fuse as a reduction does not on CPU."""
+    each = len(terms) // count
+    return [functools.reduce(jnp.add, terms[i : i + each]) for i in range(0, len(terms), each)]
 
 
 def _earlier(gaussians: Gaussians) -> Array:

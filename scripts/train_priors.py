@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image
+from skimage.filters import gaussian
 
 import hipjax as hj
 
@@ -19,42 +20,43 @@ RECIPES = {
     "natural-grey": {
         "mode": "L",
         "versions": ["plain", "plain", "plain", "reduced", "softened"],
-        "config": hj.Config(radius=2, neighbours=10, labels=12, components=48, gates=(96, 64)),
-        "gradient": hj.Gradient(steps=20, updates=1200),
+        "config": hj.Config(
+            radius=2, neighbours=10, labels=12, components=48, scales=2, gates=(128, 64)
+        ),
+        "gradient": hj.Gradient(steps=24, updates=1150),
     },
     "natural-colour": {
         "mode": "RGB",
         "versions": ["noisy", "reduced", "reduced", "softened"],
-        "config": hj.Config(neighbours=6, labels=8, components=24, scales=2, gates=(96, 48)),
-        "gradient": hj.Gradient(steps=20, updates=1100, batch=2**16),
+        "config": hj.Config(neighbours=6, labels=8, components=28, scales=2, gates=(128, 48)),
+        "gradient": hj.Gradient(steps=24, updates=1400, batch=2**16),
     },
 }
 
 
-def altered(rng, image, version):
-    """An 8-bit version of a Pillow image, turned, flipped and moved off the block grid."""
-    noise = 0.0
+def altered(rng, pixels, version):
+    """An 8-bit version of `[H, W, C]` pixels, turned, flipped and moved off the block grid."""
+    pixels = pixels[rng.integers(8) :, rng.integers(8) :].astype(np.float32)
     if version == "reduced":  # Leaves no trace of blocks, and brings chroma up to full sharpness.
-        size = (rng.uniform(0.4, 0.8) * np.array(image.size)).astype(int)
-        filters = Image.Resampling.BOX, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS
-        image, noise = image.resize(tuple(size), filters[rng.integers(3)]), rng.exponential(0.5)
-    elif version == "softened":  # As from a sensor that outresolves its lens.
-        image, noise = (
-            image.filter(ImageFilter.GaussianBlur(rng.uniform(0.4, 1.2))),
-            rng.exponential(1),
+        size = tuple((rng.uniform(0.4, 0.8) * np.array(pixels.shape[1::-1])).astype(int))
+        method = rng.choice(
+            [Image.Resampling.BOX, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS]
         )
-    elif version == "noisy":
-        noise = 0.3 + rng.exponential(0.7)
-    pixels = np.asarray(image, float)[rng.integers(8) :, rng.integers(8) :]
+        planes = [
+            Image.fromarray(plane).resize(size, method) for plane in np.moveaxis(pixels, -1, 0)
+        ]
+        pixels = np.stack(planes, -1)
+    elif version == "softened":  # As from a sensor that outresolves its lens.
+        pixels = gaussian(pixels, rng.uniform(0.5, 1.2), channel_axis=-1)
     if version != "plain":
-        grain = rng.normal(size=pixels.shape)
-        if pixels.ndim == 3:  # Demosaicing makes a camera's noise partly common to the channels.
-            grain += rng.uniform(0, 2) * rng.normal(size=(*pixels.shape[:2], 1))
-        # A change of contrast would otherwise leave gaps in the histogram.
-        pixels += rng.uniform(-0.5, 0.5, pixels.shape)
-        pixels = rng.uniform(0.6, 1.2) * (pixels - 110) + 110 + noise * grain
+        # Demosaicing makes a camera's noise partly common to the channels, and partly smooth.
+        own = gaussian(rng.normal(size=pixels.shape), rng.uniform(0, 1), channel_axis=-1)
+        common = rng.normal(size=(*pixels.shape[:2], 1))
+        least, usual = {"reduced": (0, 0.4), "softened": (0, 1), "noisy": (0.4, 0.8)}[version]
+        grain = (least + rng.exponential(usual)) * own / own.std() + rng.exponential(usual) * common
+        pixels = rng.uniform(0.6, 1.2) * (pixels - 110) + 110 + grain
     pixels = pixels[:, ::-1] if rng.integers(2) else pixels
-    return np.rot90(pixels, rng.integers(4)).round().clip(0, 255).astype(np.uint8)
+    return np.rot90(pixels, rng.integers(4)).round().clip(0, 255).astype(np.uint8).squeeze()
 
 
 def compressible(model):
@@ -75,7 +77,10 @@ def compressible(model):
 
 def train(name, folder):
     recipe, rng = RECIPES[name], np.random.default_rng(0)
-    originals = [Image.open(path).convert(recipe["mode"]) for path in sorted(folder.glob("*.jpg"))]
+    originals = [
+        np.atleast_3d(Image.open(path).convert(recipe["mode"]))
+        for path in sorted(folder.glob("*.jpg"))
+    ]
     images = [altered(rng, image, version) for image in originals for version in recipe["versions"]]
     config = dataclasses.replace(recipe["config"], grow=None)
     phases = [hj.StepwiseEM(steps=2), recipe["gradient"]]

@@ -111,11 +111,12 @@ def gate(model, level, f):
     x = np.concatenate([white / size, np.clip(f[: model.channels], -4, 4), [np.log(size) + 1]])
     for weight, bias in own.hidden:
         x = np.maximum(weight @ x + bias, 0)
-    labels, components, spreads = (
+    labels, components, spreads, details = (
         0 if head is None else head.weight @ x + head.bias + head.slope * (np.log(size) + 1)
-        for head in (own.labels, own.components, own.spreads)
+        for head in (own.labels, own.components, own.spreads, own.details)
     )
-    return labels, components, np.clip(spreads, -6, 6)
+    details = np.repeat(details, 3 * model.channels // len(details))
+    return labels, components, np.add.outer(np.clip(spreads, -4, 4), np.clip(details, -4, 4))
 
 
 def site(model, level, f, g):

@@ -47,7 +47,7 @@ def fit(
             50 for `EM`.
         phases: what to do, in order, among `Growth`, `EM`, `StepwiseEM` and `Gradient`. By
             default: growth if the config grows; then, if it has gates and there is enough data for
-            them, a little stepwise EM and gradient training; otherwise EM.
+            them, gradient training; otherwise EM.
         weights: `[N]`, how many times each image counts.
         sizes: `[N, 2]`, the true heights and widths of padded images.
         missing: booleans `[N, H, W]`, or a mask for each image of a list; true at no-data pixels.
@@ -85,7 +85,7 @@ def fit(
 
 
 def _usual_phases(model: Model, data: Data, afresh: bool) -> list[Phase]:
-    phases: list[Phase] = [Growth()] if afresh and model.config.grow else []
+    growth: list[Phase] = [Growth()] if afresh and model.config.grow else []
     if model.gates is None or data.values() < PIXELS_FOR_GATES * model.channels:
-        return [*phases, EM()]
-    return [*phases, *[StepwiseEM(steps=2)] * afresh, Gradient()]
+        return [*growth, EM()]
+    return [*(growth or [StepwiseEM(steps=2)]), Gradient()] if afresh else [Gradient()]

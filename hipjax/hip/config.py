@@ -10,6 +10,7 @@ import jax
 
 from hipjax import lifting
 from hipjax.hip.context import NEIGHBOURS, Context, neighbourhood
+from hipjax.pyramid import BANDS
 
 _RANGES = {
     "levels": (1, 10),
@@ -116,6 +117,15 @@ class Config:
         """The most labels that each level can use."""
         labels: Any = self.resolved(self.channels).labels
         return (labels,) * self.levels if isinstance(labels, int) else labels
+
+    @property
+    def groups(self) -> int:
+        """How many runs of a site's details are gated, and so have moments, of their own.
+
+        Colour gains much from gating each detail. With many channels that would make EM too dear.
+        """
+        channels = self.channels or 1
+        return BANDS * (channels if self.gates is not None and channels <= 4 else 1)
 
     @property
     def gaussian_counts(self) -> tuple[int, ...]:

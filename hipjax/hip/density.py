@@ -117,7 +117,8 @@ def _maps(question: Callable[[Model, Batch], Any], model: Model, data: Batch) ->
 def _ask(question: Callable[[Model, Batch], Any], model: Model, batch: Batch) -> Any:
     """Put a question about flattened batches to a batch with any leading axes."""
     flat, leading = flatten(batch, model.config.channels)
-    answer = chunks.folding_vmap(question)(promoted(model, flat.images.dtype), flat)
+    folding = chunks.folding_vmap(question, scalar=question is _log_prob)
+    answer = folding(promoted(model, flat.images.dtype), flat)
     return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]) if leading else x[0], answer)
 
 

@@ -72,9 +72,10 @@ def descend(
         chosen = take(trees, jax.random.randint(key, (batch,), 0, run.trees))
         value_fn = functools.partial(loss, chosen=dataclasses.replace(chosen, padded=False))
         value, grad = jax.value_and_grad(value_fn)(parameters)
-        steps, state = optimiser.update(
-            grad, state, parameters, value=value, grad=grad, value_fn=value_fn
-        )
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats.
+            steps, state = optimiser.update(
+                grad, state, parameters, value=value, grad=grad, value_fn=value_fn
+            )
         return optax.apply_updates(parameters, steps), state, total - value
 
     structure = jax.tree.structure(jax.eval_shape(optimiser.init, free.parameters))

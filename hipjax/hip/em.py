@@ -16,8 +16,7 @@ from hipjax.collate import collate
 from hipjax.hip import statistics
 from hipjax.hip.model import Model, Tables, allowed, check_model, promoted, tables, with_tables
 from hipjax.hip.statistics import Statistics
-from hipjax.numerics import all_finite, divide, select, total
-from hipjax.pyramid import BANDS
+from hipjax.numerics import all_finite, divide, repeat_to, select, total
 from hipjax.status import Info, Status, judge
 from hipjax.tree import recursions
 
@@ -48,7 +47,7 @@ def m_step(model: Model, stats: Statistics) -> Model:
     """
     check_model(model)
     *stacked, size = model.emissions.coefficients.shape
-    if stats.moments.shape != (expected := (*stacked[:2], BANDS, size, size)):
+    if stats.moments.shape != (expected := (*stacked[:2], model.config.groups, size, size)):
         raise ValueError(f"stats: expected moments of shape {expected}, got {stats.moments.shape}")
     return update(model, stats, -math.inf, 0.0)[0]
 
@@ -86,11 +85,10 @@ def update(
 
 
 def _maximise(model: Model, stats: Statistics) -> Model:
-    strength = model.config.prior
-    moments = stats.moments + strength * model.prior.moments[:, None]
-    emissions = jax.vmap(regression.refit)(
-        model.emissions, moments, stats.sites + strength, model.prior.log_floor
-    )
+    strength, groups = model.config.prior, model.config.groups
+    moments = stats.moments + strength * repeat_to(model.prior.moments, groups, 1)[:, None]
+    sites = repeat_to(stats.sites, groups, 2) + strength
+    emissions = jax.vmap(regression.refit)(model.emissions, moments, sites, model.prior.log_floor)
     moments = stats.coarsest + strength * _unit_moments(model)[None]
     log_floor = jnp.full_like(model.offset, math.log(model.config.floor))
     coarsest = regression.refit(model.coarsest, moments, moments[..., 0, 0], log_floor)

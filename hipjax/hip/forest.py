@@ -19,7 +19,7 @@ from hipjax.batch import Batch, flatten
 from hipjax.hip import context
 from hipjax.hip.analysis import Analysis, Level, analyse
 from hipjax.hip.model import Model, promoted
-from hipjax.numerics import add, pad_to
+from hipjax.numerics import add, pad_to, repeat_to
 from hipjax.pyramid import BANDS
 from hipjax.tree import layout
 
@@ -92,7 +92,7 @@ def trees_of(model: Model, batch: Batch) -> Analysis:
     count, _, down, across = analysis.coarsest.shape
     corners = jnp.unravel_index(jnp.arange(count * down * across), (count, down, across))
     levels = [
-        level._replace(present=level.present.repeat(BANDS // level.present.shape[1], 1))
+        level._replace(present=repeat_to(level.present, BANDS, 1))
         for level in jax.vmap(functools.partial(_tree, analysis.levels))(*corners)
     ]
     coarsest = analysis.coarsest, analysis.coarsest_present, analysis.log_det

@@ -28,7 +28,7 @@ class Factors(NamedTuple):
         transition: how the gates tilt the transitions.
         mixture, mixing: the sum over each label's components, and how the gates tilt it.
         scales: the posterior of each scale given the Gaussian, `[scales, gaussians, sites]`.
-        precision: the expected factor, from gates and scales, on each Gaussian's precision.
+        precision: `[gaussians, groups or 1, sites]`, the expected factor from gates and scales.
     """
 
     log_potential: Array
@@ -81,12 +81,13 @@ def _level(model: Model, level: int, table: Tables, sites: Sites) -> Factors:
     details = BANDS * model.channels
     log_unit = jnp.tile(jnp.log(jnp.abs(model.scale)), BANDS)
     gaussians = at_level(model.emissions, level)
-    peak, distance = regression.log_density(gaussians, sites.x, sites.present, log_unit)
+    said = verdict(model, level, sites.x[1:-details], sites.present)
+    stretch = None if said is None else said.details
+    peak, distance = regression.log_density(gaussians, sites.x, sites.present, log_unit, stretch)
     dimension: Array | int = details
     if sites.present is not None:
         dimension = sites.present.sum(0, model.dtype)[None] * (details // len(sites.present))
 
-    said = verdict(model, level, sites.x[1:-details], sites.present)
     transition = mixture = mixing = scales = precision = None
     if said is not None:
         transition = gates.tilt(table.transitions, said.labels)
@@ -106,6 +107,8 @@ def _level(model: Model, level: int, table: Tables, sites: Sites) -> Factors:
         message = message if mixing is None else message / mixing.normaliser
         log_potential = jnp.log(message) + mixture.log_scale[None]
     log_potential += _spare(table.transitions)
+    if precision is not None:
+        precision = precision[:, None] * (1 if stretch is None else jnp.exp(-2 * stretch)[None])
     return Factors(log_potential, transition, mixture, mixing, scales, precision)
 
 

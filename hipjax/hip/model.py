@@ -113,7 +113,9 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
     own_gates, brightness = None, min(channels, regressors)
     if config.gates is not None:
         whitening = identity(regressors - brightness)
-        own_gates = gates.closed(whitening, brightness, config.gates, labels, config.components)
+        own_gates = gates.closed(
+            whitening, brightness, config.gates, labels, config.components, config.groups
+        )
     zeros = jnp.zeros((levels, details), dtype)
     return Model(
         config,

@@ -16,6 +16,7 @@ from hipjax.batch import grid_shape
 from hipjax.hip import context, likelihood
 from hipjax.hip.analysis import with_edges
 from hipjax.hip.model import Model, at_level, check_model, log_scales, tables
+from hipjax.numerics import repeat_to
 from hipjax.pyramid import BANDS
 
 
@@ -124,9 +125,10 @@ def _draw(model: Model, level: int, given: _Given) -> tuple[Array, Array]:
     )
     if table.mixing is not None:
         chosen = _choose(table.mixing, said and said.components, labels, next(uniform))
-    log_spread = jnp.zeros_like(given.normal[:1])
+    log_spread = jnp.zeros_like(given.normal)
     if said is not None:
         log_spread += jnp.take_along_axis(said.spreads, chosen[None], axis=0)
+        log_spread += repeat_to(said.details, len(log_spread), 0)
     if table.scale_weights is not None:
         ladder = jnp.array(log_scales(table.scale_weights.shape[-1]), model.dtype)
         log_spread += ladder[_choose(table.scale_weights, None, chosen, next(uniform))][None]

@@ -109,13 +109,13 @@ def ladder(key: Array, model: Model, stats: Statistics, from_one: bool) -> Model
     Summed over its Gaussians, a blank model's moments are those of the whole level. Taking them
     from the E-step saves `fit` a compilation.
     """
-    sites = stats.sites.sum(1)
-    moments, log_floor = _typical_site(model, stats.moments.sum(1), sites)
+    sites, by_band = stats.sites.sum(1), stats.moments[:, :, :: model.config.groups // BANDS].sum(1)
+    moments, log_floor = _typical_site(model, by_band, sites)
     one = jax.tree.map(lambda x: x[:, :1], model.emissions)
     pooled = jax.vmap(regression.refit)(one, moments[:, None], moments[:, None, :, 0, 0], log_floor)
     if model.config.grow or from_one:
         affordable = sites.max(-1) / (SITES_PER_PARAMETER * growth.parameters_per_gaussian(model))
-        most = jnp.maximum(affordable * (not from_one), 1)[:, None]
+        most = 1 if from_one else jnp.maximum(affordable, 1)[:, None]
         active = jnp.where(jnp.cumsum(model.active, -1) <= most, model.active, 0)
         model = dataclasses.replace(model, active=active)
 

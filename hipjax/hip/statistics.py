@@ -13,7 +13,7 @@ from hipjax.hip.analysis import Analysis, analyse
 from hipjax.hip.forest import Sites, map_trees
 from hipjax.hip.likelihood import Factors
 from hipjax.hip.model import Model, Tables, at_level, promoted, tables
-from hipjax.numerics import contract
+from hipjax.numerics import contract, repeat_to
 from hipjax.pyramid import BANDS
 from hipjax.tree import layout, recursions
 
@@ -22,8 +22,8 @@ class Statistics(NamedTuple):
     """Weighted sums over images. Those of two batches merge by adding the leaves.
 
     Attributes:
-        moments: `[levels, gaussians, 3, size, size]`, for each band over the sites that have it.
-        sites: `[levels, gaussians, 3]`, how many sites those are.
+        moments: `[levels, gaussians, groups, size, size]`, over the sites that have that group.
+        sites: `[levels, gaussians, 3]`, how many sites have each band.
         counts: for each of the model's tables, how often each choice was made.
         expected: how often the model would have made it without seeing the site's details.
         coarsest: `[1, 1, 1 + channels, 1 + channels]`, moments of the coarsest pixels.
@@ -77,12 +77,17 @@ def _of_analysis(model: Model, analysis: Analysis, by_level: bool) -> tuple[Stat
     size = model.emissions.coefficients.shape[-1]
     floats_per_site = max(likelihood.floats_per_site(model), size * size // 3)
     (sums, shares), _ = map_trees(chunk, model, analysis, floats_per_site)
-    sums = [(_by_band(moments), _by_band(sites), *rest) for moments, sites, *rest in sums]
+    sums = [
+        (repeat_to(moments, model.config.groups, 1), repeat_to(sites, BANDS, 1), *rest)
+        for moments, sites, *rest in sums
+    ]
     moments, sites, counts, expected = jax.tree.map(lambda *levels: jnp.stack(levels), *sums)
 
     roots, weights = likelihood.root_terms(model, analysis), analysis.weights
     x, present = likelihood.coarsest_sites(analysis)
-    coarsest = regression.moments(x, jnp.repeat(weights, roots[0].size)[None], present)
+    coarsest = regression.moments(
+        x, jnp.where(present, jnp.repeat(weights, roots[0].size)[None], 0)[None]
+    )
     log_likelihood = shares.sum() + (weights * roots.sum((1, 2))).sum()
     values = (weights * analysis.values()).sum()
     return Statistics(moments, sites, counts, expected, coarsest, log_likelihood, values), shares
@@ -108,13 +113,16 @@ def _level(
         counts = contract("skn,kn->ks", factors.scales, _masked(posterior, has_details))
         scales = counts, gates.expected_counts(table.scale_weights, None, counts)
 
+    weights = posterior[:, None]
+    if sites.present is not None:
+        weights = jnp.where(sites.present[None], weights, 0)
     if factors.precision is None:
-        moments = regression.moments(sites.x, posterior, sites.present)
+        moments = regression.moments(sites.x, weights)
         occupancy = moments[..., 0, 0]
     else:
-        moments = regression.moments(sites.x, posterior * factors.precision, sites.present)
-        present = jnp.ones_like(posterior[:1]) if sites.present is None else sites.present
-        occupancy = contract("kn,gn->kg", posterior, present.astype(posterior.dtype))
+        groups = max(weights.shape[1], factors.precision.shape[1])
+        moments = regression.moments(sites.x, repeat_to(weights, groups, 1) * factors.precision)
+        occupancy = weights.sum(-1)
     observed, expected = (Tables(*x) for x in zip(transitions, mixing, scales, strict=True))
     return moments, occupancy, observed, expected
 
@@ -134,7 +142,3 @@ def _choice(
 
 def _masked(x: Array, mask: Array | None) -> Array:
     return x if mask is None else jnp.where(mask[None], x, 0)
-
-
-def _by_band(x: Array) -> Array:
-    return jnp.repeat(x, BANDS // x.shape[1], axis=1)

@@ -37,9 +37,9 @@ def test_each_phase_of_the_usual_plan_gains_on_held_out_images(key, patches):
 
     _, history = hj.fit(key, train, small(), callback=record)
     paper, _ = hj.fit(key, train, hj.Config.paper(levels=2, labels=4))
-    assert list(scores) == ["growth", "stepwise", "gradient"]
+    assert list(scores) == ["growth", "gradient"]
     assert history.status == hj.Status.COMPLETE
-    assert scores["gradient"] + 0.03 < scores["stepwise"] < scores["growth"]
+    assert scores["gradient"] + 0.03 < scores["growth"]
     assert scores["gradient"] + 0.1 < hj.bits_per_dim(key, paper, patches[1::4]).mean()
 
 
@@ -78,7 +78,7 @@ def test_stepwise_em_on_samples_reaches_em(monkeypatch, key, patches):
         hj.fit(key, patches, config, phases=[phase])[0]
         for phase in (hj.EM(), hj.StepwiseEM(steps=10, updates=20, batch=2**14))
     ]
-    full, stepwise = (hj.bits_per_dim(key, model, patches).mean() for model in models)
+    full, stepwise = (float(hj.bits_per_dim(key, model, patches).mean()) for model in models)
     assert stepwise == pytest.approx(full, abs=0.02)
 
 

@@ -216,7 +216,7 @@ def test_bits_per_dim_bounds_the_code_length():
     log_density = np.asarray(hj.log_prob(model, cell)) / np.log(2)
     code_length = -np.log2(np.exp2(log_density).mean()) / 2
     keys = jax.random.split(jax.random.key(0), 4000)
-    bound = jax.vmap(lambda key: hj.bits_per_dim(key, model, image))(keys).mean()
+    bound = float(jax.vmap(lambda key: hj.bits_per_dim(key, model, image))(keys).mean())
     assert bound == pytest.approx(-log_density.mean() / 2, abs=0.01)
     assert code_length < bound
 

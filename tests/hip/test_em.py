@@ -78,7 +78,7 @@ def test_recovers_planted_parameters(key):
     ("name", "options"),
     [
         ("camera", {}),
-        ("camera", {"prior": 0, "pyramid": "gaussian"}),
+        ("camera", {"prior": 0, "levels": 3, "labels": 8, "pyramid": "gaussian"}),
         ("astronaut", {"labels": 4, "levels": 3, "components": 6, "scales": 2, "neighbours": 2}),
     ],
 )

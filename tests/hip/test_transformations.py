@@ -11,6 +11,8 @@ import pytest
 import hipjax as hj
 from tests.helpers import SPLIT, assert_close, assert_finite, random_model, stack
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 CONFIG = hj.Config.paper(levels=3, labels=2)
 RICH = hj.Config.paper(levels=2, labels=2, **SPLIT)
 
@@ -75,7 +77,7 @@ def test_grad_and_vmap_compose_in_either_order(model, images):
     def score(x):
         return hj.log_prob(model, x)
 
-    expected = jax.jit(jax.grad(lambda x: score(x).sum()))(images)
+    expected = jax.jit(jax.grad(lambda *x: hj.log_prob(*x).sum(), (0, 1)))(model, images)[1]
     assert_close(jax.jit(jax.vmap(jax.grad(score)))(images), expected, 1e-4)
     assert_close(jax.jit(jax.grad(lambda x: jax.vmap(score)(x).sum()))(images), expected, 1e-4)
 
@@ -102,14 +104,15 @@ def test_a_sweep_of_init_and_em_over_32_keys(images, config):
     assert_close(info.objective[5], history.objective, 1e-4)
 
 
-def test_a_users_vmap_is_chunked_like_a_batch():
+@pytest.mark.parametrize("function", [hj.log_prob, jax.grad(lambda *x: hj.log_prob(*x).sum(), 1)])
+def test_a_users_vmap_is_chunked_like_a_batch(function):
     model, images = (
         random_model(hj.Config.paper()),
         jax.ShapeDtypeStruct((256, 128, 128), np.float32),
     )
     mapped, batched = (
         jax.jit(f).lower(model, images).compile().memory_analysis().temp_size_in_bytes
-        for f in (jax.vmap(hj.log_prob, (None, 0)), hj.log_prob)
+        for f in (jax.vmap(function, (None, 0)), function)
     )
     assert mapped < 1.2 * batched
 
