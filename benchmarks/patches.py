@@ -56,7 +56,7 @@ def hip(rng, train, test):
 
 
 def mixture(_, train, test):
-    peer = GaussianMixture(200, max_iter=40, reg_covar=1e-7, random_state=0)
+    peer = GaussianMixture(200, max_iter=30, reg_covar=1e-7, random_state=0)
     return peer.fit(as_vectors(train[:200_000]).astype(float)).score(as_vectors(test))
 
 

@@ -38,11 +38,14 @@ class Batch(NamedTuple):
 
 def check(batch: Batch, channels: int | None) -> Batch:
     """Turn the fields into arrays and raise on any mistake. This launches no device work."""
-    images = as_array(batch.images)
+    given = batch.images
+    if isinstance(given, list | tuple) and any(map(np.ma.is_masked, given)):
+        given = np.ma.stack(given)
+    images = as_array(unmasked(given))
     grid = grid_shape(images.shape, channels)
     missing = None if batch.missing is None else _as_missing(batch.missing, images.shape, grid)
-    if np.ma.is_masked(batch.images):
-        masked = _as_missing(batch.images.mask, images.shape, grid)
+    if np.ma.is_masked(given):
+        masked = _as_missing(given.mask, images.shape, grid)
         missing = masked if missing is None else masked | np.broadcast_to(missing, grid)
     return Batch(images, as_sizes(batch.sizes, grid), missing, as_weights(batch.weights, grid[:-2]))
 
@@ -108,7 +111,7 @@ def grid_shape(
         raise ValueError(f"{name}: expected shape [..., H, W, {channels}], got {shape}")
     if channels is None and len(shape) < 2:
         raise ValueError(f"{name}: expected shape [..., H, W], got {shape}")
-    if channels is None and _has_channel_axis(shape):
+    if channels is None and looks_like_colour(shape):
         raise ValueError(
             f"{name}: expected grey images [..., H, W], got {shape}, which looks like "
             f"[..., H, W, {shape[-1]}]. Convert it to grey, or train on a batch [N, H, W, C]."
@@ -120,6 +123,8 @@ def grid_shape(
 
 def as_array(images: Any) -> Any:
     """A NumPy or JAX array of real numbers."""
+    if np.ma.is_masked(images):
+        raise ValueError("images: this function cannot leave out masked pixels. Fill them first.")
     array = images if isinstance(images, jax.Array) else np.asarray(images)
     if not (is_integer(array) or jnp.issubdtype(array.dtype, jnp.floating)):
         raise TypeError(
@@ -130,6 +135,10 @@ def as_array(images: Any) -> Any:
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
         _refuse_wrapping(array)
     return array
+
+
+def unmasked(images: Any) -> Any:
+    return images.data if isinstance(images, np.ma.MaskedArray) else images
 
 
 def as_sizes(sizes: Any, grid: tuple[int, ...]) -> Any:
@@ -168,7 +177,7 @@ def to_float(images: Any) -> Array:
     return images if images.dtype.itemsize >= 4 else images.astype(jnp.float32)
 
 
-def _has_channel_axis(shape: tuple[int, ...]) -> bool:
+def looks_like_colour(shape: tuple[int, ...]) -> bool:
     if len(shape) < 3 or min(shape[-3:-1]) < PICTURE_SIDE:
         return False
     return shape[-1] in (3, 4) or (shape[-1] == 1 and len(shape) > 3)

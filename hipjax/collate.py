@@ -9,21 +9,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hipjax.batch import Batch, as_array, as_weights, check, grid_shape, is_integer
+from hipjax.batch import Batch, as_array, as_weights, check, grid_shape, is_integer, unmasked
 from hipjax.numerics import ceil_div, on_host
 
 MANY_CHANNELS = 16
 
 
-def collate(data: Batch, channels: int | None) -> Iterator[tuple[Sequence[int], Batch]]:
-    """Checked batches, each with its images' places in `data`. An array stays whole."""
+def collate(
+    data: Batch, channels: int | None, *, more: bool = False
+) -> Iterator[tuple[Sequence[int], Batch]]:
+    """Checked batches, each with its images' places in `data`. An array stays whole.
+
+    A list of equal images keeps their shape, unless `more` lists, of other shapes, may follow.
+    """
     if not is_list(data.images):
         batch = check(data, channels)
         yield range(math.prod(grid_shape(batch.images.shape, channels)[:-2])), batch
         return
     singles = _singles(data, channels)
     groups = collections.defaultdict(list)
-    alike = len({single.images.shape for single in singles}) == 1
+    alike = not more and len({single.images.shape for single in singles}) == 1
     for index, single in enumerate(singles):
         shape = single.images.shape[:2]
         groups[shape if alike else canvas(*shape), is_integer(single.images)].append(index)
@@ -42,9 +47,13 @@ def pad(images: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     ((2, 3, 5), [[2, 5], [3, 4]])
     """
     data = Batch(list(images))
-    singles = _singles(data, infer_channels(data.images, None))
+    _refuse_empty(data.images)
+    singles = _singles(data, np.shape(images[0])[-1] if np.ndim(images[0]) == 3 else None)
     sizes = np.array([single.images.shape[:2] for single in singles], np.int32)
-    return _assemble(singles, len(singles), tuple(sizes.max(0)), data).images, sizes
+    padded, _, missing, _ = _assemble(singles, len(singles), tuple(sizes.max(0)), data)
+    if missing is not None:
+        padded = np.ma.array(padded, mask=np.broadcast_to(missing.T, padded.T.shape).T)
+    return padded, sizes
 
 
 def canvas(height: int, width: int) -> tuple[int, int]:
@@ -62,7 +71,7 @@ def canvas(height: int, width: int) -> tuple[int, int]:
 def batch_length(shape: tuple[int, ...], channels: int | None, images: int | None) -> int:
     """Images in a batch: an even split of `images`, or a number that depends on the shape alone."""
     values = 2**18 if jax.default_backend() == "cpu" else 2**22
-    each = shape[0] * shape[1] * (channels or 1)
+    each = max(shape[0], 32) * max(shape[1], 32) * (channels or 1)  # Small images fill whole trees.
     if images is None:
         return max(values // each, 1)
     return ceil_div(images, ceil_div(images, max(8 * values // each, 1)))
@@ -72,7 +81,9 @@ def infer_channels(images: Any, stated: int | None) -> int | None:
     """The channels of training images, `[N, H, W(, C)]` or a list; None for no channel axis."""
     if is_list(images):
         _refuse_empty(images)
-    shape = (len(images), *np.shape(images[0])) if is_list(images) else as_array(images).shape
+    shape = (
+        (len(images), *np.shape(images[0])) if is_list(images) else as_array(unmasked(images)).shape
+    )
     got = f"a list of {shape[1:]}" if is_list(images) else str(shape)
     if len(shape) == 3 and stated in (None, 1):
         return None

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from hipjax import pyramid, tree
-from hipjax.batch import Batch, check, to_float
+from hipjax.batch import as_array, grid_shape, to_float
 from hipjax.lifting import HAAR, Lifting
 from hipjax.regression import HALF_LOG_TWO_PI
 
@@ -69,7 +69,8 @@ def analyse(
     def by_site(bands: Array) -> Array:
         return jnp.concatenate(jnp.unstack(jnp.moveaxis(bands, 0, -1), axis=-4), axis=-1)
 
-    image = to_float(check(Batch(images), channels).images)
+    image = to_float(as_array(images))
+    grid_shape(image.shape, channels)
     image = image[None] if channels is None else jnp.moveaxis(image, -1, 0)
     result, log_dets = [], []
     for number in range(levels):

@@ -48,6 +48,7 @@ class Lifting:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "steps", tuple(self.steps))
+        object.__setattr__(self, "gain", float(self.gain))
         if not 0 < self.gain < math.inf:
             raise ValueError(f"gain: expected a positive number, got {self.gain}")
 

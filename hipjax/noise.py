@@ -1,30 +1,41 @@
 """Dequantisation: from the integer `k` to a uniform point of the interval `k +- 0.5`."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
-from hipjax.batch import Batch, check, flatten, is_integer, to_float
+from hipjax.batch import Batch, check, flatten, is_integer, looks_like_colour, to_float
 
 
 def dequantise(
-    key: Array,
-    images: ArrayLike,
-    *,
-    sizes: ArrayLike | None = None,
-    missing: ArrayLike | None = None,
-    channel_axis: bool = False,
-) -> Array:
+    key: Array, images: Any, *, sizes: Any = None, missing: Any = None, channel_axis: bool = False
+) -> Any:
     """Add to integer images the uniform noise that `fit` and `bits_per_dim` add with this key.
 
     The noise depends on the key, the image's content and the pixel's position. So an image gets
     the same noise in any batch, padding or device. Float images are returned as they are.
+
+    `images` is `[..., H, W]`, `[..., H, W, C]` with `channel_axis`, or a list of single images.
+    A masked array keeps its mask.
     """
-    channels = jnp.shape(images)[-1] if channel_axis else None
-    return dequantised(key, check(Batch(images, sizes, missing), channels), channels).images
+    if isinstance(images, list | tuple):
+        pairs = zip(images, [None] * len(images) if missing is None else missing, strict=True)
+        return [
+            dequantise(key, x, sizes=sizes, missing=mask, channel_axis=np.ndim(x) == 3)
+            for x, mask in pairs
+        ]
+    if not channel_axis and looks_like_colour(np.shape(images)):
+        raise ValueError(
+            f"images: got {np.shape(images)}; for [..., H, W, C], pass channel_axis=True"
+        )
+    channels = np.shape(images)[-1] if channel_axis else None
+    batch = check(Batch(images, sizes, missing), channels)
+    noisy = dequantised(key, batch, channels).images
+    return np.ma.array(noisy, mask=images.mask) if np.ma.is_masked(images) else noisy
 
 
 @functools.partial(jax.jit, static_argnames="channels")

@@ -130,7 +130,7 @@ def _panels(figure: FigureBase | None, rows: int, columns: int) -> tuple[FigureB
 
 
 def _range(images: ArrayLike) -> tuple[float, float]:
-    low, high = np.nanpercentile(np.asarray(images, float), [0.5, 99.5])
+    low, high = np.nanpercentile(np.ma.array(images, float).filled(np.nan), [0.5, 99.5])
     return low, high
 
 

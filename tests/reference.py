@@ -116,7 +116,9 @@ def gate(model, level, f):
         for head in (own.labels, own.components, own.spreads, own.details)
     )
     details = np.repeat(details, 3 * model.channels // len(details))
-    return labels, components, np.add.outer(np.clip(spreads, -4, 4), np.clip(details, -4, 4))
+    spreads = np.add.outer(np.clip(spreads, -4, 4), np.clip(details, -4, 4))
+    shortfall = model.prior.log_floor[level] - model.emissions.log_spread[level] - spreads
+    return labels, components, spreads + np.maximum(shortfall.max(1, keepdims=True), 0)
 
 
 def site(model, level, f, g):

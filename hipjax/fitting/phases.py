@@ -11,9 +11,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from hipjax.fitting.data import GLIMPSE, Data
+from hipjax.fitting.data import GLIMPSE, Data, Sample
 from hipjax.hip import descent, em, growth, statistics
-from hipjax.hip.analysis import Analysis
 from hipjax.hip.free import constrain, unconstrain
 from hipjax.hip.model import Model
 from hipjax.hip.statistics import Statistics
@@ -59,32 +58,35 @@ class Growth(_Counts):
     iterations: int = 8
 
     def step(self, model: Model, data: Data, turn: Turn) -> tuple[Model, Info, Array]:
-        trees, key = data.glimpse().trees, np.uint32(data.random(1, turn.number).integers(2**32))
-        model, info, stats, worth = _settle(model, trees, 1)
+        sample, key = data.glimpse(), np.uint32(data.random(1, turn.number).integers(2**32))
+        model, info, stats, worth = _settle(model, sample, 1)
         chosen = np.asarray(growth.has_room(model) if turn.memory is None else turn.memory)
         while chosen.any():
             trial = growth.split(jax.random.key(key), model, stats, chosen)
-            trial, info, _, new_worth = _settle(trial, trees, self.iterations)
+            trial, info, _, new_worth = _settle(trial, sample, self.iterations)
             if (paid := chosen & (new_worth > worth)).sum() == chosen.sum():
                 model = trial
                 break
             chosen = paid  # Levels lean on each other, so try again with only these.
         chosen = chosen & np.asarray(growth.has_room(model))
         if not chosen.any():
-            model, info, *_ = _settle(model, trees, 1)
+            model, info, *_ = _settle(model, sample, 1)
             if info.status == Status.IMPROVING:
                 info = info._replace(status=jnp.int32(Status.COMPLETE))
         return model, info, jnp.asarray(chosen)
 
 
-def _settle(
-    model: Model, trees: Analysis, steps: int
-) -> tuple[Model, Info, Statistics, np.ndarray]:
+def _settle(model: Model, sample: Sample, steps: int) -> tuple[Model, Info, Statistics, np.ndarray]:
     """A few steps of EM, and what each level is then worth: its log-likelihood less its cost."""
     for _ in range(steps):
-        stats, shares = statistics.of_trees(model, trees)
+        stats, shares = statistics.of_trees(model, sample.trees)
         model, info = em.update(model, stats, -math.inf, 0.0)
-    return model, info, stats, np.asarray(shares) - np.asarray(growth.cost(model, stats))
+    return (
+        model,
+        info,
+        stats,
+        np.asarray(shares) - np.asarray(growth.cost(model, stats, sample.share)),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,13 +154,20 @@ class Gradient(_Counts):
         pool = data.pool(rng)
         updates = self.updates or math.ceil(min((values / 24) ** (2 / 3), 8000) / self.steps)
         free = unconstrain(model, self.frozen)
-        free, memory, objective, finite = descent.descend(
+        # The phase keeps to one set of coordinates, since an optimiser's state may refer to them.
+        leaves, state = turn.memory or (jax.tree.leaves(free), descent.start(self.optimiser, free))
+        free = jax.tree.unflatten(jax.tree.structure(free), leaves)
+        free, state, objective, finite = descent.descend(
             self.optimiser,
             min(data.trees_in(self.batch), len(pool.trees.weights)),
             free,
-            turn.memory or descent.start(self.optimiser, free),
+            state,
             pool.trees,
             descent.Run(rng.integers(2**31), pool.count, updates, updates * self.steps, values),
         )
         status = jnp.int32(Status.IMPROVING if finite else Status.NOT_FINITE)
-        return constrain(free), Info(objective, status, jnp.zeros(0, bool)), memory
+        return (
+            constrain(free),
+            Info(objective, status, jnp.zeros(0, bool)),
+            (jax.tree.leaves(free), state),
+        )

@@ -60,11 +60,15 @@ def split(key: Array, model: Model, stats: Statistics, chosen: Array) -> Model:
 
 
 @jax.jit
-def cost(model: Model, stats: Statistics) -> Array:
-    """What each level's parameters cost under the config's criterion, in nats."""
-    sites = stats.sites.sum(1).max(-1)
+def cost(model: Model, stats: Statistics, share: float) -> Array:
+    """What each level's parameters cost under the config's criterion, in nats.
+
+    The statistics are of a `share` of the data. A fit to any sample flatters itself by half a nat a
+    parameter; the rest of the criterion's cost is paid once for all the data.
+    """
+    sites = stats.sites.sum(1).max(-1) / share
     each = 0.5 * jnp.log(jnp.maximum(sites, jnp.e**2)) if model.config.grow == "mdl" else 1.0
-    return each * parameters_per_gaussian(model) * model.active.sum(-1)
+    return (0.5 + share * (each - 0.5)) * parameters_per_gaussian(model) * model.active.sum(-1)
 
 
 def parameters_per_gaussian(model: Model) -> Array:

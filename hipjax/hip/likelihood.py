@@ -72,6 +72,11 @@ def verdict(
     if model.gates is None:
         return None
     said = gates.evaluate(at_level(model.gates, level), context)
+    # The gates may not take any detail's spread below the floor.
+    least = model.prior.log_floor[level, None] - model.emissions.log_spread[level]
+    least = least.reshape(len(least), len(said.details), -1).max(-1)
+    bounds = (own[:, None] - added[None] for own, added in zip(least.T, said.details, strict=True))
+    said = said._replace(spreads=functools.reduce(jnp.maximum, bounds, said.spreads))
     if present is None:
         return said
     return jax.tree.map(lambda x: jnp.where(present.any(0, keepdims=True), x, 0), said)

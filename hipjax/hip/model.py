@@ -36,7 +36,7 @@ class Prior(NamedTuple):
     Attributes:
         moments: `[levels, 3, size, size]`, those of one imaginary site.
         log_spread: `[levels, details]`, of the one regression that fits them best.
-        log_floor: `[levels, details]`, the least `log_spread` that EM gives any label.
+        log_floor: `[levels, details]`, the least `log_spread` of any Gaussian, gated or not.
     """
 
     moments: Array

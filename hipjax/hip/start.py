@@ -16,7 +16,7 @@ from hipjax.collate import collate, infer_channels
 from hipjax.gates import Gates
 from hipjax.hip import growth, statistics
 from hipjax.hip.config import Config
-from hipjax.hip.model import Model, Prior, blank, label_mask, tables, with_tables
+from hipjax.hip.model import Model, Prior, blank, label_mask, log_scales, tables, with_tables
 from hipjax.hip.statistics import Statistics
 from hipjax.numerics import divide, total
 from hipjax.pyramid import BANDS
@@ -165,4 +165,5 @@ def _typical_site(model: Model, sums: Array, sites: Array) -> tuple[Array, Array
     moments = (sums + uncorrelated) / (count[..., None] + 1)
     details = power[..., -BANDS * model.channels :].reshape(len(sums), BANDS, BANDS, -1)
     own = jnp.stack([details[:, band, band] for band in range(BANDS)], 1).reshape(len(sums), -1)
-    return moments, 0.5 * jnp.log(model.config.floor**2 * own)
+    narrowest_scale = log_scales(model.config.scales or 1)[0]
+    return moments, 0.5 * jnp.log(model.config.floor**2 * own) - narrowest_scale

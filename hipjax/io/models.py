@@ -14,6 +14,7 @@ import numpy as np
 from hipjax.gates import Gates, Head, Layer
 from hipjax.hip.config import Config
 from hipjax.hip.context import Context, neighbourhood
+from hipjax.hip.free import Free
 from hipjax.hip.model import Model, Prior, Tables, blank
 from hipjax.hip.statistics import Statistics
 from hipjax.io.atomic import replacing
@@ -30,7 +31,7 @@ _RECORDS: dict[str, Any] = {
     for record in (
         *(Config, Lifting, Step),
         *(Model, Gaussians, Gates, Head, Layer, Prior),
-        *(History, Statistics, Tables),
+        *(History, Statistics, Tables, Free),
     )
 }
 _DAMAGE = (
@@ -96,16 +97,19 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         return value
     if type(value) in _RECORDS.values():
         fields = vars(value) if dataclasses.is_dataclass(value) else value._asdict()
-        return {type(value).__name__: {k: _encode(v, arrays) for k, v in fields.items()}}
+        content = {k: _name(v) if k == "context" else _encode(v, arrays) for k, v in fields.items()}
+        return {type(value).__name__: content}
     if type(value) in (tuple, list):
         return {type(value).__name__: [_encode(item, arrays) for item in value]}
     if type(value) is dict:
         return {"dict": [_encode(item, arrays) for item in value.items()]}
-    if callable(value):
-        return {
-            "context": None if value is neighbourhood else getattr(value, "__name__", "unnamed")
-        }
     raise TypeError(f"cannot save a {type(value).__name__}: expected something that hipjax fitted")
+
+
+def _name(context: Context) -> dict[str, str | None]:
+    return {
+        "context": None if context is neighbourhood else getattr(context, "__name__", "unnamed")
+    }
 
 
 def _decode(value: Any, arrays: Any, context: Context | None) -> Any:

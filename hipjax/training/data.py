@@ -76,7 +76,11 @@ class Batches:
     def _read(self) -> Iterator[Batch]:
         seen = 0
         for part in self.source:
-            pieces = collate(part, self.channels) if is_list(part.images) else self._slices(part)
+            pieces = (
+                collate(part, self.channels, more=self.source.is_stream)
+                if is_list(part.images)
+                else self._slices(part)
+            )
             for indices, batch in pieces:
                 refuse_non_finite(batch, self.channels, [seen + i for i in indices])
                 # Waiting here keeps the reader from running ahead of the device without bound.

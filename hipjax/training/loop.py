@@ -27,6 +27,7 @@ class History(NamedTuple):
         phase: `[steps]`, the name of the phase that each step belongs to.
         status: why the fit ended. `Status.IMPROVING` means that it ran out of steps.
         starved: true for each Gaussian that explained less than one site when last counted.
+        plan: the names of all the phases.
         afresh: whether the fit began from no model.
         position: the number of the phase and of the step in it that would come next.
         memory: what that phase has to remember, such as an optimiser's state.
@@ -36,6 +37,7 @@ class History(NamedTuple):
     phase: np.ndarray = np.zeros(0, str)
     status: Status = Status.IMPROVING
     starved: np.ndarray = np.zeros(0, bool)
+    plan: tuple[str, ...] = ()
     afresh: bool = False
     position: tuple[int, int] = (0, 0)
     memory: Any = None
@@ -75,15 +77,28 @@ def train(
 
     If the objective falls, the phase ends with the state from before the fall.
     """
-    history, best = history or History(), state
+    history, best, plan = history or History(), state, tuple(phase.name for phase in phases)
+    if history.plan not in ((), plan):
+        raise ValueError(
+            f"history: it is of the phases {history.plan}, not {plan}. To begin new phases, pass "
+            "the model as `start` without its history."
+        )
+    history, lengths = history._replace(plan=plan), [phase.steps for phase in phases]
     if steps is None:
-        steps = sum(phase.steps or USUAL_STEPS for phase in phases)
-    if operator.index(steps) < 0:
+        lengths = [length or USUAL_STEPS for length in lengths]
+    elif operator.index(steps) < 0:
         raise ValueError(f"steps: expected at least 0, got {steps}")
-    with progress_bar(range(steps), progress, unit="step") as bar:
+    with progress_bar(
+        range(sum(filter(None, lengths)) if steps is None else steps), progress, unit="step"
+    ) as bar:
         for _ in bar:
             stage, number = history.position
-            if stage >= len(phases):
+            if stage < len(phases) and number >= (lengths[stage] or math.inf):
+                if stage + 1 == len(phases):  # It stays open, so that `steps` can take it further.
+                    break
+                stage, number = stage + 1, 0
+                history = history._replace(position=(stage, number), memory=None)
+            if stage == len(phases):
                 break
             previous = float(history.objective[-1]) if number else -math.inf
             turn = Turn(number, previous, history.memory)
@@ -117,6 +132,7 @@ def _recorded(history: History, phase: Phase, info: Info, memory: Any) -> Histor
         np.append(history.phase, phase.name),
         status,
         np.asarray(info.starved) if info.starved.size else history.starved,
+        history.plan,
         history.afresh,
         (stage, number + 1) if goes_on else (stage + 1, 0),
         memory if goes_on else None,

@@ -126,10 +126,13 @@ def test_units_and_offsets_change_only_the_jacobian(key, images, brief):
     [np.zeros_like, lambda x: np.minimum(x, 100), lambda x: 0 * x + np.arange(32, dtype="f")],
     ids=["zero", "half-saturated", "ramp"],
 )
-def test_degenerate_images_stay_finite(key, images, degenerate):
-    model, history = hj.fit(key, degenerate(images), small(), phases=BRIEF)
+def test_degenerate_images_stay_finite_and_above_the_floor(key, images, degenerate):
+    model, history = hj.fit(
+        key, degenerate(images), small(), phases=[*BRIEF, hj.Gradient(steps=1, updates=300)]
+    )
     assert_finite((model, history, hj.log_prob(model, images), hj.sample(key, model, (8, 8))))
-    assert (model.emissions.log_spread >= model.prior.log_floor[:, None] - 1e-5).all()
+    peak = -(model.prior.log_floor[0] + np.log(model.scale[0] * np.sqrt(2 * np.pi))).sum()
+    assert hj.site_log_prob(model, degenerate(images))[0].max() < peak + 1e-3
 
 
 def test_hidden_pixels_and_weightless_images_may_hold_anything(key, images):

@@ -86,10 +86,12 @@ def test_a_second_fit_compiles_nothing(key, photographs, config, compilations):
     assert not compilations
 
 
-@pytest.mark.parametrize("as_stream", [False, True])
-def test_hundreds_of_sizes_take_few_compilations(key, rng, config, compilations, as_stream):
+@pytest.mark.parametrize(
+    "wrap", [None, lambda x: x[None], lambda x: [x]], ids=["list", "arrays", "lists"]
+)
+def test_hundreds_of_sizes_take_few_compilations(key, rng, config, compilations, wrap):
     images = [rng.integers(0, 255, shape, np.uint8) for shape in rng.integers(10, 128, (200, 2))]
-    source = Stream(*(image[None] for image in images)) if as_stream else images
+    source = images if wrap is None else Stream(*map(wrap, images))
     model, _ = hj.fit(key, source, config, steps=1, progress=False)
     assert_finite(hj.bits_per_dim(key, model, images))
     assert len(compilations) < 25

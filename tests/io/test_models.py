@@ -17,9 +17,10 @@ def path(tmp_path):
 
 
 def test_round_trip_is_exact(path, model, images):
-    own = Lifting((Step("odd", (-0.3, -0.7)),), gain=1.1)
+    own = Lifting((Step("odd", (-0.3, -0.7)),), gain=np.sqrt(2))
     other = random_model(hj.Config(levels=2, labels=(3, 2), channels=2, pyramid=own, radius=2))
     saved = {"one": model, 2: [other, stack([model, model])], "stats": hj.e_step(model, images)}
+    saved["free"] = hj.unconstrain(model)
     for value in saved.values():
         hj.save(path, value)
         loaded = hj.load(str(path))

@@ -33,6 +33,19 @@ def test_phases_follow_each_other_and_are_recorded():
     assert history.phase.tolist() == ["first", "first", "second", "second"]
 
 
+def test_the_usual_limit_counts_the_steps_before_a_resumption():
+    state, history = train([Scripted()], 0, range(99), 3)
+    state, history = train([Scripted()], state, range(99), None, history=history)
+    assert (state, history.status) == (50, Status.IMPROVING)
+    assert train([Scripted()], state, range(99), 5, history=history)[0] == 55
+    assert train([Scripted(), Scripted(steps=2)], 0, range(99), None)[0] == 52
+
+
+def test_a_history_of_other_phases_is_refused():
+    with pytest.raises(ValueError, match="without its history"):
+        train([Scripted("other")], 0, [1.0], 1, history=run([1.0])[1])
+
+
 def test_a_fall_is_never_convergence_and_keeps_the_best_state():
     state, history = run([1.0, 2.0, 1.999, 5.0])
     assert (state, history.status, len(history.objective)) == (1, Status.FELL, 3)
