@@ -11,26 +11,39 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from PIL import Image
 from skimage.filters import gaussian
 
 import hipjax as hj
 
-RECIPES = {
-    "natural-grey": {
-        "mode": "L",
-        "versions": ["plain", "plain", "plain", "reduced", "softened"],
-        "config": hj.Config(
-            radius=2, neighbours=10, labels=12, components=48, scales=2, gates=(128, 64)
+CONFIGS = {
+    "natural-grey": hj.Config(
+        radius=2, neighbours=10, labels=12, components=48, scales=2, gates=(128, 64), grow=None
+    ),
+    "natural-colour": hj.Config(
+        channels=3, neighbours=6, labels=8, components=28, scales=2, gates=(128, 48), grow=None
+    ),
+}
+SETTLING = optax.chain(
+    optax.clip_by_global_norm(1.0),
+    optax.adam(optax.warmup_cosine_decay_schedule(0, 2e-3, 100, 6000), b2=0.99),
+)
+# Each stage lists the versions of every image that it trains on, and its phases.
+STAGES = {
+    "natural-grey": [
+        (
+            ["plain"] * 3 + ["reduced", "softened"],
+            [hj.StepwiseEM(steps=2), hj.Gradient(steps=24, updates=1150)],
         ),
-        "gradient": hj.Gradient(steps=24, updates=1150),
-    },
-    "natural-colour": {
-        "mode": "RGB",
-        "versions": ["noisy", "reduced", "reduced", "softened"],
-        "config": hj.Config(neighbours=6, labels=8, components=28, scales=2, gates=(128, 48)),
-        "gradient": hj.Gradient(steps=24, updates=1400, batch=2**16),
-    },
+        (["plain"] * 4 + ["reduced"], [hj.Gradient(SETTLING, steps=10, updates=600)]),
+    ],
+    "natural-colour": [
+        (
+            ["noisy", "reduced", "reduced", "softened"],
+            [hj.StepwiseEM(steps=2), hj.Gradient(steps=24, updates=1400, batch=2**16)],
+        ),
+    ],
 }
 
 
@@ -75,22 +88,27 @@ def compressible(model):
     )
 
 
-def train(name, folder):
-    recipe, rng = RECIPES[name], np.random.default_rng(0)
-    originals = [
-        np.atleast_3d(Image.open(path).convert(recipe["mode"]))
-        for path in sorted(folder.glob("*.jpg"))
-    ]
-    images = [altered(rng, image, version) for image in originals for version in recipe["versions"]]
-    config = dataclasses.replace(recipe["config"], grow=None)
-    phases = [hj.StepwiseEM(steps=2), recipe["gradient"]]
-    return compressible(hj.fit(jax.random.key(0), images, config, phases=phases)[0])
+def train(name, folder, stage, start):
+    config, (versions, phases), rng = (
+        CONFIGS[name],
+        STAGES[name][stage],
+        np.random.default_rng(stage),
+    )
+    mode, paths = "RGB" if config.channels else "L", sorted(folder.glob("*.jpg"))
+    originals = [np.atleast_3d(Image.open(path).convert(mode)) for path in paths]
+    images = [altered(rng, image, version) for image in originals for version in versions]
+    return compressible(
+        hj.fit(jax.random.key(stage), images, config, phases=phases, start=start)[0]
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=RECIPES)
+    parser.add_argument("name", choices=CONFIGS)
     parser.add_argument("bsds", type=Path, help="a folder that holds train/")
     arguments = parser.parse_args()
     target = Path(__file__).parents[1] / "hipjax" / "priors" / f"{arguments.name}.npz"
-    hj.save(target, train(arguments.name, arguments.bsds / "train"))
+    model = None
+    for stage in range(len(STAGES[arguments.name])):
+        model = train(arguments.name, arguments.bsds / "train", stage, model)
+    hj.save(target, model)

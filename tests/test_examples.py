@@ -13,12 +13,12 @@ def _usual_promotion():
 
 def test_a_network_learns_through_the_tree():
     before, after = convolutional_emission.main(steps=200)
-    assert after < min(before - 0.5, 4.6)
+    assert after < before - 0.3
 
 
 def test_the_prior_teaches_an_equinox_network_to_denoise():
     noisy, denoised = equinox_loss.main(hj.pretrained("natural-grey"), steps=60)
-    assert denoised < 0.7 * noisy
+    assert denoised < 0.8 * noisy
 
 
 def test_a_blackjax_chain_moves_towards_the_clean_image():

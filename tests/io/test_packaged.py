@@ -1,6 +1,5 @@
 from importlib import resources
 
-import numpy as np
 import pytest
 from PIL import Image
 from skimage import data
@@ -22,4 +21,4 @@ def test_is_small_and_codes_a_photograph_well_below_png(key, tmp_path, name, pho
     assert len((resources.files("hipjax") / "priors" / f"{name}.npz").read_bytes()) < 10**6
     sample = hj.sample(key, model, image.shape)
     assert_finite(sample)
-    assert np.mean((sample > -64) & (sample < 320)) > 0.99
+    assert 20 < sample.std() < 150  # The wavefront does not run away.
