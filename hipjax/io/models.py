@@ -68,9 +68,9 @@ def load(path: str | os.PathLike[str], *, context: Context | None = None) -> Any
     """
     with open(path, "rb") as file:
         try:
+            if (member := zipfile.ZipFile(file).testzip()) is not None:
+                raise ValueError(f"the checksum of {member} is wrong")
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                if (member := arrays.zip.testzip()) is not None:
-                    raise ValueError(f"the checksum of {member} is wrong")
                 header = json.loads(arrays["header"].tobytes())
                 if header["format"] != "hipjax":
                     raise ValueError(f"its format is {header['format']!r}")
