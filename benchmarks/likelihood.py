@@ -83,7 +83,7 @@ def ablation(bsds):
     for name, change in STEPS.items():
         configs[name] = config = dataclasses.replace(config, **change)
     configs |= {name: dataclasses.replace(config, **change) for name, change in VARIANTS.items()}
-    phases = [hj.StepwiseEM(steps=1), hj.Gradient(steps=2, updates=1000)]
+    phases = [hj.StepwiseEM(steps=1), hj.Gradient(steps=1, updates=1200)]
     models = {name: hj.fit(KEY, images[:150], c, phases=phases)[0] for name, c in configs.items()}
     batch = hj.dequantise(KEY, np.stack([image[:256, :256] for image in images[:32]]))
     _, times = race({name: functools.partial(hj.log_prob, m, batch) for name, m in models.items()})

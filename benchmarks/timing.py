@@ -15,7 +15,7 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def race(calls, rounds=7, least=0.25):
+def race(calls, rounds=5, least=0.25):
     """Each call's first time and its median after that, in seconds.
 
     The calls take turns, so that a busy spell on the machine falls on all of them. A turn lasts

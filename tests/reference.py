@@ -70,9 +70,10 @@ def features(model, image):
     for _ in range(model.config.levels):
         image, g = haar(image)
         height, width, _ = image.shape
-        wide = np.pad(image, [(1, 1), (1, 1), (0, 0)], mode="edge")
-        around = [wide[y : y + height, x : x + width] - image for y, x in np.ndindex(3, 3)]
-        around = [image, *around[:4], *around[5:]]
+        r = model.config.radius
+        wide = np.pad(image, [(r, r), (r, r), (0, 0)], mode="edge")
+        others = [x for x in np.ndindex(2 * r + 1, 2 * r + 1) if x != (r, r)]
+        around = [image, *(wide[y : y + height, x : x + width] - image for y, x in others)]
         wide = np.pad(np.nan_to_num(g), [(2, 2), (2, 2), (0, 0)])
         for y, x in NEIGHBOURS[: model.config.neighbours] + 2:
             around.append(wide[y : y + height, x : x + width])

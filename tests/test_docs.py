@@ -17,5 +17,6 @@ PAGES = [
 def test_page_runs_and_gives_finite_models(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec("\n".join(BLOCK.findall(page.read_text())), names)
+    with jax.numpy_dtype_promotion("standard"):  # optax needs it.
+        exec("\n".join(BLOCK.findall(page.read_text())), names)
     assert all(jax.numpy.isfinite(x).all() for x in jax.tree.leaves(names["model"]))

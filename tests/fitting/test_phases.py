@@ -156,10 +156,10 @@ def test_grey_stored_as_three_equal_channels(key, images):
 
 
 def test_thirteen_bands_of_unlike_scales_share_what_they_know(key, rng, patches):
-    scene = hj.dequantise(key, patches[100:164:2, :16, :16])[..., None]
+    scene = hj.dequantise(key, patches[96:192])[..., None]
     scales = np.logspace(-3, 4, 13)
     bands = (np.asarray(scene) + rng.normal(size=(*scene.shape[:3], 13))) * scales + 5 * scales
-    model, _ = hj.fit(key, bands[::2], hj.Config(levels=2), steps=4)
+    model, _ = hj.fit(key, bands[::2], hj.Config(levels=2), steps=1)
     nats = (
         -np.asarray(hj.log_prob(model, bands[1::2])).sum() / bands[1::2].size
         - np.log(scales).mean()

@@ -155,7 +155,8 @@ def test_degenerate_images_meet_the_floor(key, images, degenerate, prior):
     model, history = hj.fit(key, flat, hj.Config.paper(3, 4, prior=prior), steps=30)
     assert_finite((model, history, hj.log_prob(model, flat), hj.log_prob(model, images)))
     assert (model.emissions.log_spread >= model.prior.log_floor[:, None] - 1e-5).all()
-    assert np.diff(history.objective).min() > -1e-3  # The floor magnifies rounding error.
+    # The floor magnifies rounding error, so the objective may fall; then the status must say so.
+    assert np.diff(history.objective).min() > -1e-3 or history.status == hj.Status.FELL
 
 
 def test_a_large_offset_changes_nothing(key, rng, config):
