@@ -14,7 +14,9 @@ SPLIT = {"neighbours": 4, "gates": (4, 3), "scales": 3, "components": 3}
 
 def small(**options):
     """`Config()` with a few of everything."""
-    return hj.Config(**{"levels": 2, "labels": 2, "components": 4, "gates": (8,), **options})
+    return hj.Config(
+        **{"levels": 2, "labels": 2, "components": 4, "gates": (8,), "grow": "aic", **options}
+    )
 
 
 def random_model(config, seed=0, strength=0.2):

@@ -15,7 +15,7 @@ from hipjax.hip.start import ladder, standardised, with_channels
 from hipjax.training.data import Batches, Source
 from hipjax.training.loop import History, Phase, train
 
-PIXELS_FOR_GATES = 2**15
+PIXELS_FOR_GATES = 2**19
 """With fewer pixels than this, gates learn little that holds for other images, and stay closed."""
 
 

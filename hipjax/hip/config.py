@@ -62,7 +62,7 @@ class Config:
     labels: int | Sequence[int] | None = None
     components: int | None = None
     scales: int | None = None
-    grow: Literal["mdl", "aic"] | None = "aic"
+    grow: Literal["mdl", "aic"] | None = "mdl"
     channels: int | None = None
     pyramid: lifting.Lifting | str = "haar"
     radius: int = 1

@@ -29,7 +29,8 @@ def brief(key, images):
     return hj.fit(key, images, small(), phases=BRIEF)
 
 
-def test_each_phase_of_the_usual_plan_gains_on_held_out_images(key, patches):
+def test_each_phase_of_the_usual_plan_gains_on_held_out_images(monkeypatch, key, patches):
+    monkeypatch.setattr("hipjax.fitting.plan.PIXELS_FOR_GATES", 2**15)
     train, scores = patches[::4], {}
 
     def record(model, history):
@@ -159,7 +160,7 @@ def test_thirteen_bands_of_unlike_scales_share_what_they_know(key, rng, patches)
     scene = hj.dequantise(key, patches[96:192])[..., None]
     scales = np.logspace(-3, 4, 13)
     bands = (np.asarray(scene) + rng.normal(size=(*scene.shape[:3], 13))) * scales + 5 * scales
-    model, _ = hj.fit(key, bands[::2], hj.Config(levels=2), steps=1)
+    model, _ = hj.fit(key, bands[::2], hj.Config(levels=2, grow="aic"), steps=1)
     nats = (
         -np.asarray(hj.log_prob(model, bands[1::2])).sum() / bands[1::2].size
         - np.log(scales).mean()
