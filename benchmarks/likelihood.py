@@ -33,7 +33,6 @@ STEPS = {
 VARIANTS = {
     "default without the tree (1 label)": {"labels": 1},
     "default with 2 scales": {"scales": 2},
-    "default with a 5x5 window and 10 neighbours": {"radius": 2, "neighbours": 10},
 }
 
 
