@@ -2,8 +2,8 @@
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,16 @@ from hipjax.numerics import ceil_div, on_host
 MANY_CHANNELS = 16
 
 
+Shape: TypeAlias = tuple[int, int]
+Canvases: TypeAlias = Callable[[int, int], Shape]
+
+
 def collate(
-    data: Batch, channels: int | None, *, more: bool = False
+    data: Batch, channels: int | None, canvases: Canvases | None = None
 ) -> Iterator[tuple[Sequence[int], Batch]]:
     """Checked batches, each with its images' places in `data`. An array stays whole.
 
-    A list of equal images keeps their shape, unless `more` lists, of other shapes, may follow.
+    A list of equal images keeps their shape, unless `canvases` chooses, as when more lists follow.
     """
     if not is_list(data.images):
         batch = check(data, channels)
@@ -28,15 +32,36 @@ def collate(
         return
     singles = _singles(data, channels)
     groups = collections.defaultdict(list)
-    alike = not more and len({single.images.shape for single in singles}) == 1
+    alike = canvases is None and len({single.images.shape for single in singles}) == 1
+    shapes = [single.images.shape[:2] for single in singles]
+    for index in () if alike else sorted(range(len(shapes)), key=lambda i: -max(shapes[i])):
+        shapes[index] = (canvases or canvas)(*shapes[index])
     for index, single in enumerate(singles):
-        shape = single.images.shape[:2]
-        groups[shape if alike else canvas(*shape), is_integer(single.images)].append(index)
+        groups[shapes[index], is_integer(single.images)].append(index)
     for (shape, _), members in groups.items():
         count = batch_length(shape, channels, len(members) if alike else None)
         for start in range(0, len(members), count):
             indices = members[start : start + count]
-            yield indices, _assemble([singles[i] for i in indices], count, shape, data)
+            batch = _assemble([singles[i] for i in indices], count, shape, data)
+            if batch.sizes is None and not alike:  # A full canvas is not worth a compilation.
+                batch = batch._replace(sizes=np.tile(shape, (count, 1)))
+            yield indices, batch
+
+
+def per_image(
+    question: Callable[[Batch], Any],
+    data: Batch,
+    channels: int | None,
+    canvases: Canvases | None = None,
+) -> Any:
+    """The answers, in the images' order, to a question put to each of `collate`'s batches."""
+    parts = [(indices, question(batch)) for indices, batch in collate(data, channels, canvases)]
+    if not is_list(data.images):
+        return parts[0][1]
+    # On the host where possible, since each new length would compile a slice.
+    xp: Any = jnp if on_host(parts[0][1]) is None else np
+    answers = xp.concatenate([xp.asarray(answer)[: len(indices)] for indices, answer in parts])
+    return jax.device_put(answers[np.argsort([i for indices, _ in parts for i in indices])])
 
 
 def pad(images: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -66,6 +91,31 @@ def canvas(height: int, width: int) -> tuple[int, int]:
     side = rung(max(height, width))
     is_strip = side > 512 and 4 * min(height, width) < side
     return (rung(height), rung(width)) if is_strip else (side, side)
+
+
+class ThriftyCanvases:
+    """Canvases for one long pass over images that are seen once.
+
+    An image borrows a larger canvas that is already in use, until the padding spent on images like
+    it has cost about what compiling for their own canvas would.
+    """
+
+    COMPILATION_PIXELS = 2**27
+
+    def __init__(self) -> None:
+        self._used: set[Shape] = set()
+        self._wasted: collections.Counter[Shape] = collections.Counter()
+
+    def __call__(self, height: int, width: int) -> Shape:
+        own = canvas(height, width)
+        fitting = [shape for shape in self._used if shape[0] >= height and shape[1] >= width]
+        if fitting:
+            borrowed = min(fitting, key=math.prod)
+            self._wasted[own] += max(math.prod(borrowed) - math.prod(own), 0)
+            if self._wasted[own] < self.COMPILATION_PIXELS:
+                return borrowed
+        self._used.add(own)
+        return own
 
 
 def batch_length(shape: tuple[int, ...], channels: int | None, images: int | None) -> int:

@@ -6,6 +6,7 @@ same copy undoes it, so any steps at all are invertible, with a Jacobian of one,
 
 import dataclasses
 import math
+import operator
 from typing import Literal, TypeAlias
 
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from hipjax.numerics import ceil_div
 
 Length: TypeAlias = int | Array
 """The true length of a padded axis. An array has the data's rank and broadcasts against it."""
+
+MOST_TAPS = MOST_STEPS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Step:
             raise ValueError(f"target: expected 'even' or 'odd', got {self.target!r}")
         if not self.weights or not all(map(math.isfinite, self.weights)):
             raise ValueError(f"weights: expected one or more finite numbers, got {self.weights}")
+        if not -MOST_TAPS <= operator.index(self.start) <= MOST_TAPS - len(self.weights):
+            raise ValueError(f"start: expected all taps within {MOST_TAPS} samples of the target")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Lifting:
     def __post_init__(self) -> None:
         object.__setattr__(self, "steps", tuple(self.steps))
         object.__setattr__(self, "gain", float(self.gain))
+        if len(self.steps) > MOST_STEPS or not all(isinstance(s, Step) for s in self.steps):
+            raise ValueError(f"steps: expected at most {MOST_STEPS} of type Step")
         if not 0 < self.gain < math.inf:
             raise ValueError(f"gain: expected a positive number, got {self.gain}")
 

@@ -8,6 +8,7 @@ import itertools
 import math
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 from hipjax.batch import grid_shape
 from hipjax.extras import needs
 from hipjax.hip.density import most_probable_labels, pixel_log_prob
-from hipjax.hip.model import Model
+from hipjax.hip.model import Model, label_mask, tables
 from hipjax.hip.sampling import sample
 from hipjax.lifting import HAAR, Lifting
 from hipjax.pyramid import decompose
@@ -102,6 +103,34 @@ def samples(
             axis.set_axis_off()
         else:
             _picture(axis, image, "a sample", _range(images))
+    return figure
+
+
+def overview(key: Array, model: Model, *, figure: FigureBase | None = None) -> FigureBase:
+    """What a model learned: each level's spreads and transitions, above some samples."""
+    levels, size = model.config.levels, (PANEL_INCHES * 4, PANEL_INCHES * 2.8)
+    figure = figure or Figure(figsize=size, layout="constrained")
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[1.7, 1]).ravel()
+    axes, table = top.subplots(2, levels, squeeze=False), jax.device_get(tables(model))
+    log_spreads = np.asarray(model.emissions.log_spread).mean(-1) + np.log(abs(model.scale)).mean()
+    orders = []
+    for level, used in enumerate(np.asarray(label_mask(model)) > 0):
+        busyness = (
+            log_spreads[level] @ table.mixing[level].T
+            if model.config.components
+            else log_spreads[level]
+        )
+        orders.append(np.flatnonzero(used)[np.argsort(busyness[used])])
+    for level, (above, below) in enumerate(axes.T):
+        spreads = np.sort(np.exp(log_spreads[level, np.asarray(model.active[level]) > 0]))
+        above.semilogy(np.arange(len(spreads)) + 1, spreads, marker=".")
+        above.set(title=f"level {level}", xlabel="Gaussian", ylabel="" if level else "spread")
+        above.sharey(axes[0, 0])
+        parents = orders[level + 1] if level + 1 < levels else np.array([0])
+        below.imshow(table.transitions[level][np.ix_(parents, orders[level])], vmin=0, vmax=1)
+        below.set(xlabel="label, calm to busy", xticks=[], yticks=[])
+        below.set_ylabel("parent" if level + 1 < levels else "roots")
+    samples(key, model, figure=bottom)
     return figure
 
 

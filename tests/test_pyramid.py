@@ -7,8 +7,6 @@ from hipjax import pyramid
 from hipjax.pyramid import Lifting, Step
 from tests.helpers import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 OWN = Lifting((Step("odd", (0.1, -0.6, -0.6, 0.1), -1), Step("even", (0.3,), -1)), gain=1.3)
 LIFTINGS = ["haar", "gaussian", "cdf53", "cdf97", pytest.param(OWN, id="own")]
 

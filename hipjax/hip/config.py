@@ -141,7 +141,9 @@ def _whole(name: str, value: Any) -> Any:
             raise ValueError(f"{name}: expected an integer from {low} to {high}, got {x!r}")
         return int(x)
 
-    if name == "gates" and not isinstance(value, Sequence):
-        raise ValueError(f"gates: expected hidden widths such as (48, 32), or None, got {value!r}")
+    if name == "gates" and not (isinstance(value, Sequence) and len(value) <= 8):
+        raise ValueError(
+            f"gates: expected up to 8 hidden widths such as (48, 32), or None, got {value!r}"
+        )
     is_many = name in ("labels", "gates") and isinstance(value, Sequence)
     return tuple(map(one, value)) if is_many else one(value)

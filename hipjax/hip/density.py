@@ -13,13 +13,13 @@ from jax.typing import ArrayLike
 
 from hipjax import chunks
 from hipjax.batch import Batch, check, flatten, is_integer, observed
-from hipjax.collate import collate, is_list
+from hipjax.collate import is_list, per_image
 from hipjax.hip import likelihood
 from hipjax.hip.analysis import Analysis, analyse
 from hipjax.hip.forest import Sites, map_trees
 from hipjax.hip.model import Model, check_model, promoted, tables
 from hipjax.noise import dequantised
-from hipjax.numerics import ceil_div, divide, on_host, pad_to
+from hipjax.numerics import ceil_div, divide, pad_to
 from hipjax.tree import layout, recursions
 
 Images: TypeAlias = ArrayLike | Sequence[Any]
@@ -58,7 +58,7 @@ def bits_per_dim(
                 f"images: bits_per_dim expected integers, got {batch.images.dtype}. "
                 "Use log_prob for continuous values."
             )
-        return _ask(_bits, model, dequantised(key, batch, model.config.channels))
+        return bits_of(key, model, batch)
 
     return _per_image(bits, model, Batch(images, sizes, missing))
 
@@ -95,15 +95,14 @@ def pixel_log_prob(
     return _maps(_pixel_log_prob, model, Batch(images, sizes, missing))
 
 
+def bits_of(key: Array, model: Model, batch: Batch) -> Array:
+    """`bits_per_dim` of a checked batch. For floats, it is their density in the same unit."""
+    return _ask(_bits, model, dequantised(key, batch, model.config.channels))
+
+
 def _per_image(question: Callable[[Batch], Array], model: Model, data: Batch) -> Array:
     check_model(model)
-    parts = [(indices, question(batch)) for indices, batch in collate(data, model.config.channels)]
-    if not is_list(data.images):
-        return parts[0][1]
-    # On the host where possible, since each new length would compile a slice.
-    xp: Any = jnp if on_host(parts[0][1]) is None else np
-    answers = xp.concatenate([xp.asarray(answer)[: len(indices)] for indices, answer in parts])
-    return jnp.asarray(answers[np.argsort([i for indices, _ in parts for i in indices])])
+    return per_image(question, data, model.config.channels)
 
 
 def _maps(question: Callable[[Model, Batch], Any], model: Model, data: Batch) -> Any:

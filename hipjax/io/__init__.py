@@ -1,6 +1,5 @@
-"""Files."""
+"""Files: images, folders of them, and models. Reading and writing images needs the `io` extra."""
 
-from hipjax.io.models import load, save
-from hipjax.io.packaged import pretrained
+import lazy_loader
 
-__all__ = ["load", "pretrained", "save"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import tokenize
 import zipfile
 import zlib
 from typing import Any
@@ -17,13 +18,17 @@ from hipjax.hip.context import Context, neighbourhood
 from hipjax.hip.free import Free
 from hipjax.hip.model import Model, Prior, Tables, blank
 from hipjax.hip.statistics import Statistics
+from hipjax.io.archive import Archive, Refusal
 from hipjax.io.atomic import replacing
+from hipjax.io.preparation import Preparation, Prepared
 from hipjax.lifting import Lifting, Step
+from hipjax.limits import MAX_MODEL_BYTES
 from hipjax.regression import Gaussians
 from hipjax.status import Status
 from hipjax.training.loop import History
 
 FORMAT_VERSION = 1
+LONGEST_HEADER = 2**24
 
 # A file can name these records and no other code.
 _RECORDS: dict[str, Any] = {
@@ -32,6 +37,7 @@ _RECORDS: dict[str, Any] = {
         *(Config, Lifting, Step),
         *(Model, Gaussians, Gates, Head, Layer, Prior),
         *(History, Statistics, Tables, Free),
+        *(Prepared, Preparation),
     )
 }
 _DAMAGE = (
@@ -44,11 +50,10 @@ _DAMAGE = (
     TypeError,
     ValueError,
     AttributeError,
+    ArithmeticError,
+    SyntaxError,
+    tokenize.TokenError,
 )
-
-
-class _Refusal(ValueError):
-    """A sound file that cannot be loaded as asked."""
 
 
 def save(path: str | os.PathLike[str], fitted: Any) -> None:
@@ -61,31 +66,48 @@ def save(path: str | os.PathLike[str], fitted: Any) -> None:
         )
 
 
-def load(path: str | os.PathLike[str], *, context: Context | None = None) -> Any:
-    """Read what `save` wrote.
+def load(
+    path: str | os.PathLike[str],
+    *,
+    context: Context | None = None,
+    max_bytes: int = MAX_MODEL_BYTES,
+) -> Any:
+    """Read what `save` or a `hipjax` command wrote.
 
-    A file holds no code, so a model with its own context function needs that again as `context`.
+    A model that was trained on cropped or rescaled images comes as a `Prepared`, so that it is not
+    given raw ones by mistake. A file holds no code, so a model with its own context function needs
+    that again as `context`. A file that would unpack to more than `max_bytes` is refused.
     """
+    prepared = load_prepared(path, context=context, max_bytes=max_bytes)
+    return prepared if prepared.preparation.changes_images else prepared.fitted
+
+
+def load_prepared(
+    path: str | os.PathLike[str],
+    *,
+    context: Context | None = None,
+    max_bytes: int = MAX_MODEL_BYTES,
+) -> Prepared:
+    """`load`, always with the preparation; one that does nothing if the file has none."""
     with open(path, "rb") as file:
         try:
-            if (member := zipfile.ZipFile(file).testzip()) is not None:
-                raise ValueError(f"the checksum of {member} is wrong")
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                header = json.loads(arrays["header"].tobytes())
-                if header["format"] != "hipjax":
-                    raise ValueError(f"its format is {header['format']!r}")
-                if header["version"] > FORMAT_VERSION:
-                    raise _Refusal(
-                        f"it has format version {header['version']}, and this hipjax reads up to "
-                        f"{FORMAT_VERSION}. Upgrade hipjax."
-                    )
-                return _decode(header["content"], arrays, context)
-        except _Refusal as error:
+            archive = Archive(file, max_bytes)
+            header = json.loads(archive.take("header", LONGEST_HEADER).tobytes())
+            if header["format"] != "hipjax":
+                raise ValueError(f"its format is {header['format']!r}")
+            if header["version"] > FORMAT_VERSION:
+                raise Refusal(
+                    f"it has format version {header['version']}, and this hipjax reads up to "
+                    f"{FORMAT_VERSION}. Upgrade hipjax."
+                )
+            content = _decode(header["content"], archive, context)
+        except Refusal as error:
             raise ValueError(f"cannot load {path}: {error}") from None
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is damaged, or is not a hipjax model file: {error}"
             ) from error
+    return content if isinstance(content, Prepared) else Prepared(content, Preparation())
 
 
 def _encode(value: Any, arrays: dict[str, Any]) -> Any:
@@ -114,15 +136,17 @@ def _name(context: Context) -> dict[str, str | None]:
     }
 
 
-def _decode(value: Any, arrays: Any, context: Context | None) -> Any:
+def _decode(value: Any, arrays: Archive, context: Context | None) -> Any:
+    if isinstance(value, list):
+        raise ValueError("its header has a list of no stated kind")
     if not isinstance(value, dict):
         return value
     [(kind, content)] = value.items()
     match kind:
         case "array":
-            return jnp.asarray(arrays[content])
+            return jnp.asarray(arrays.take(content))
         case "host_array":
-            return arrays[content]
+            return arrays.take(content)
         case "status":
             return Status[content]
         case "tuple" | "list" | "dict":
@@ -130,22 +154,28 @@ def _decode(value: Any, arrays: Any, context: Context | None) -> Any:
             return container(_decode(item, arrays, context) for item in content)
         case "context":
             if content is not None and context is None:
-                raise _Refusal(
+                raise Refusal(
                     f"the model has its own context function, {content}. Pass it as `context`."
                 )
             return neighbourhood if content is None else context
     record = _RECORDS[kind](**{k: _decode(v, arrays, context) for k, v in content.items()})
     if isinstance(record, Model):
-        _check_shapes(record)
+        unit = jax.ShapeDtypeStruct((record.channels,), jnp.float32)
+        _check_like(
+            record, jax.eval_shape(blank, record.config, unit, unit), record.offset.shape[:-1]
+        )
+    if isinstance(record, Prepared) and not isinstance(record.preparation, Preparation):
+        raise ValueError("its preparation is not one")
     return record
 
 
-def _check_shapes(model: Model) -> None:
-    stack, unit = model.offset.shape[:-1], jax.ShapeDtypeStruct((model.channels,), jnp.float32)
-    expected = [
-        stack + x.shape for x in jax.tree.leaves(jax.eval_shape(blank, model.config, unit, unit))
-    ]
-    if (found := [x.shape for x in jax.tree.leaves(model)]) != expected:
-        raise _Refusal(
+def _check_like(record: Any, template: Any, stack: tuple[int, ...]) -> None:
+    leaves, structure = jax.tree.flatten(record)
+    wanted: Any = jax.tree.structure(template)
+    if wanted != structure or any(x.dtype.kind != "f" for x in leaves):
+        raise ValueError("its model does not have the parts that its config calls for")
+    expected = [stack + x.shape for x in jax.tree.leaves(template)]
+    if (found := [x.shape for x in leaves]) != expected:
+        raise Refusal(
             f"its config and context function call for shapes {expected}, but it holds {found}"
         )

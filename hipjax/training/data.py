@@ -10,7 +10,7 @@ from jax import Array
 from hipjax.batch import Batch, check, grid_shape, refuse_non_finite
 from hipjax.collate import batch_length, canvas, collate, is_list
 from hipjax.noise import dequantised
-from hipjax.training.loop import progress_bar
+from hipjax.progress import progress_bar
 
 KEPT_VALUES = 2**27
 """Arrays and lists of up to this many values are prepared once and stay on the device."""
@@ -77,7 +77,7 @@ class Batches:
         seen = 0
         for part in self.source:
             pieces = (
-                collate(part, self.channels, more=self.source.is_stream)
+                collate(part, self.channels, canvas if self.source.is_stream else None)
                 if is_list(part.images)
                 else self._slices(part)
             )

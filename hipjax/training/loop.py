@@ -2,17 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
+from hipjax.progress import progress_bar
 from hipjax.status import Info, Status
-
-QUIET_SECONDS = 8
-"""Work shorter than this, which covers compiling, shows no progress bar."""
 
 USUAL_STEPS = 50
 """How long a phase with no limit of its own may go on, if the caller sets none either."""
@@ -137,7 +134,3 @@ def _recorded(history: History, phase: Phase, info: Info, memory: Any) -> Histor
         (stage, number + 1) if goes_on else (stage + 1, 0),
         memory if goes_on else None,
     )
-
-
-def progress_bar(items: Iterable[Any], shown: bool, **options: Any) -> tqdm:
-    return tqdm(items, delay=QUIET_SECONDS, disable=not shown, **options)

@@ -11,8 +11,6 @@ import pytest
 import hipjax as hj
 from tests.helpers import SPLIT, assert_close, assert_finite, random_model, stack
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 CONFIG = hj.Config.paper(levels=3, labels=2)
 RICH = hj.Config.paper(levels=2, labels=2, **SPLIT)
 

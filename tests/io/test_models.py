@@ -1,5 +1,8 @@
+import io
 import json
 import os
+import re
+import zipfile
 from pathlib import Path
 
 import jax
@@ -93,3 +96,65 @@ def test_a_failed_save_keeps_the_old_file(monkeypatch, path, model):
         hj.save(path, model)
     assert_close(hj.load(path), model, 0)
     assert os.listdir(path.parent) == [path.name]
+
+
+def rewritten(path, change):
+    """Replace the members of an archive by `change(name, data)`, with sound checksums."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, change(name, data))
+
+
+def as_member(array):
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("the file ran code",)
+
+
+def test_a_file_cannot_run_code_or_allocate_without_bound(path):
+    huge = as_member(np.zeros((1,) * 9)).replace(
+        b"1, 1, 1, 1, 1, 1, 1, 1, 1", b"9" * 12 + b"," + b" " * 12
+    )
+    for member in (as_member(np.array([Trap()])), huge):
+        hj.save(path, np.zeros(3))
+        rewritten(path, lambda name, data, new=member: data if name == "header.npy" else new)
+        with pytest.raises(ValueError, match="damaged"):
+            hj.load(path)
+    hj.save(path, np.zeros(10**6))
+    with pytest.raises(ValueError, match=r"unpack to 8,000,.* limit is 1,000,000"):
+        hj.load(path, max_bytes=10**6)
+    repeated = {"format": "hipjax", "version": 1, "content": {"list": [{"array": "array0"}] * 2}}
+    header = as_member(np.frombuffer(json.dumps(repeated).encode(), np.uint8))
+    rewritten(path, lambda name, data: header if name == "header.npy" else data)
+    with pytest.raises(ValueError, match="used twice"):
+        hj.load(path)
+
+
+def test_fuzzed_headers_give_a_sound_model_or_an_error(path, rng):
+    model = random_model(hj.Config.paper(levels=1, labels=2))
+    hj.save(path, hj.io.Prepared(model, hj.io.Preparation(dtype="uint8")))
+    whole, shapes, refused = path.read_bytes(), jax.tree.map(np.shape, model), 0
+    with np.load(path) as archive:
+        text = archive["header"].tobytes().decode()
+    values = [m.span() for m in re.finditer(r'(?<=: )("\w*"|[-\w.]+|\{"array": "\w+"\})', text)]
+    lies = ["null", "-1", "1e999", "999999999", '"x"', "[]", "{}", "[" * 9999, '{"tuple": [1]}']
+    for _ in range(300):
+        start, end = values[rng.integers(len(values))]
+        lie = text[:start] + str(rng.choice(lies)) + text[end:]
+        header = as_member(np.frombuffer(lie.encode(), np.uint8))
+        path.write_bytes(whole)
+        rewritten(path, lambda name, data, new=header: new if name == "header.npy" else data)
+        try:
+            loaded = hj.io.load_prepared(path)
+        except ValueError as error:
+            refused += str(path) in str(error)
+        else:
+            assert jax.tree.leaves(jax.tree.map(np.shape, loaded.fitted)) == jax.tree.leaves(shapes)
+            loaded.preparation(np.ones((2, 2), loaded.preparation.dtype))
+    assert refused > 250

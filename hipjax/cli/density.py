@@ -1,0 +1,130 @@
+"""`hipjax score` and `hipjax sample`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Annotated, Any
+
+from typer import Option
+
+import hipjax as hj
+from hipjax.cli import inputs, runtime, say, tables
+from hipjax.cli import options as o
+from hipjax.limits import MAX_PIXELS
+
+FAR = 30
+"""An image whose median is this many of the model's typical deviations from its mean is suspect."""
+
+
+def score(
+    model_file: o.ModelFile,
+    places: o.Inputs,
+    as_csv: o.Csv = False,
+    as_json: o.Json = False,
+    grey: o.Grey = False,
+    eight_bit: o.EightBit = False,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    any_units: Annotated[
+        bool, Option("--any-units", help="Score even values far outside the model's range.")
+    ] = False,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    seed: o.Seed = 0,
+    quiet: o.Quiet = False,
+) -> int:
+    """Print how many bits a model spends on each value of each file; fewer is more probable.
+
+    For integer files this bounds the length of a lossless code. For floats, or after --gain or
+    --magnitude, it is a density of the prepared values, and may be negative.
+    """
+    import numpy as np
+
+    from hipjax.collate import ThriftyCanvases, per_image
+    from hipjax.hip.density import bits_of
+
+    show, key = tables.printer(as_csv, as_json), runtime.start(seed)
+    model, preparation = inputs.load(model_file, hj.Model)
+    given = {"grey": grey, "eight_bit": eight_bit, "pages": pages, "no_data": no_data}
+    files = inputs.files_for(preparation, places, max_pixels, bands=model.channels, **given)
+    knows_units = any_units or preparation.gain or preparation.dtype not in (None, "float")
+    reader = inputs.Reader(files, quiet, None if knows_units else functools.partial(_units, model))
+
+    channels, canvases = model.config.channels, ThriftyCanvases()
+
+    def bits(images: list[Any]) -> Any:
+        images = [image if channels is None else np.ma.atleast_3d(image) for image in images]
+        question = functools.partial(bits_of, key, model)
+        return per_image(question, hj.Batch(images), channels, canvases).tolist()
+
+    records = []
+    for path, frames, answers in reader.answers(bits):
+        counts = [int(np.ma.count(frame)) for frame in frames]
+        if math.isfinite(mean := float(np.average(answers, weights=counts))):
+            height, width = frames[0].shape[:2]
+            shape = {"height": height, "width": width, "frames": len(frames)}
+            records.append({"file": path, "bits_per_dim": mean, **shape})
+        else:
+            reader.fail(f"cannot score {path}: too few of its pixels hold data, or they are huge")
+    if records or as_csv or as_json:
+        show(["file", "bits_per_dim", "height", "width", "frames"], records)
+    return reader.status
+
+
+def _units(model: hj.Model, image: Any) -> None:
+    """Refuse what is plainly in other units, for a model whose file does not settle them."""
+    import numpy as np
+
+    mean, spread = float(np.mean(model.offset)), float(np.max(np.abs(model.scale)))
+    values = np.ma.compressed(image)
+    low, middle, high = np.percentile(values, [0, 50, 100])
+    top = {"uint8": 255, "uint16": 65535}.get(values.dtype.name, math.inf)
+    if values.dtype.kind == "f" and 0 <= low < high <= 1:
+        top = 1
+    is_too_deep = top == 65535 and 0 < mean + spread < 255 < middle
+    if abs(middle - mean) > FAR * spread or mean > top or spread > top or is_too_deep:
+        raise ValueError(
+            f"its {values.dtype} values, {low:g} to {high:g}, seem to be in other units than the "
+            f"model's, {mean:.3g} +- {spread:.3g}. Convert it (--eight-bit), or use --any-units."
+        )
+
+
+def sample(
+    model_file: o.ModelFile,
+    output: o.Output,
+    size: Annotated[Any, o.size_option("The size of each image.")] = "256x256",
+    count: Annotated[int, Option(min=1, help="With more than one, the files are numbered.")] = 1,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    seed: o.Seed = 0,
+    force: o.Force = False,
+) -> None:
+    """Draw images from a model, at the bit depth that it was trained on, and print their names.
+
+    Float samples keep their values in .tif and .npy, and are stretched to 8 bits in other formats.
+    """
+    import jax
+    import numpy as np
+
+    from hipjax.io.writing import check_suffix
+
+    if math.prod(size) > max_pixels:
+        raise ValueError(f"--size: {size[0]}x{size[1]} is over the limit. Raise --max-pixels.")
+    numbered = (f"{output.stem}-{i + 1:0{len(str(count))}}" for i in range(count))
+    paths = [output] if count == 1 else [output.with_stem(stem) for stem in numbered]
+    for path in paths:
+        runtime.check_output(path, force)
+    key = runtime.start(seed)
+    model, preparation = inputs.load(model_file, hj.Model)
+    is_float = preparation.changes_units or preparation.dtype in (None, "float")
+    stretch = is_float and output.suffix.lower() not in (".tif", ".tiff", ".npy")
+    dtype = np.dtype("uint8" if stretch else "float32" if is_float else preparation.dtype)
+    check_suffix(output, dtype, model.channels)
+    if stretch:
+        say("the samples are floats, stretched here to 8 bits. A .tif would keep their values.")
+    shape = size if model.config.channels is None else (*size, model.channels)
+    for number, path in enumerate(paths):
+        image = np.asarray(hj.sample(jax.random.fold_in(key, number), model, shape))
+        if stretch:
+            image = np.interp(image, np.percentile(image, [0.5, 99.5]), [0, 255])
+        hj.io.write(path, image, dtype=dtype)
+        print(path)

@@ -1,0 +1,79 @@
+"""A fitted file, and the images that a command puts to it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import hipjax as hj
+from hipjax.cli import say
+from hipjax.progress import progress_bar
+
+
+def load(name: str, kind: type | None = None) -> hj.io.Prepared:
+    """A model file, or the packaged model of that name if there is no such file."""
+    from hipjax.io.packaged import NAMES
+
+    if name in NAMES and not Path(name).exists():
+        prepared = hj.io.Prepared(hj.pretrained(name), hj.io.Preparation(dtype="uint8"))
+    elif not Path(name).is_file():
+        raise FileNotFoundError(f"there is no model file {name}")
+    else:
+        prepared = hj.io.load_prepared(name)
+    if kind is not None and not isinstance(prepared.fitted, kind):
+        found = type(prepared.fitted).__name__
+        raise ValueError(f"this command needs a {kind.__name__}, but {name} holds a {found}")
+    return prepared
+
+
+def files_for(
+    preparation: hj.io.Preparation, places: Sequence[Path], max_pixels: int, **given: Any
+) -> hj.io.Files:
+    """The files, under the stored preparation and whatever options were given now."""
+    changes = {
+        name: value for name, value in given.items() if value is not None and value is not False
+    }
+    return hj.io.Files(hj.io.find(*places), dataclasses.replace(preparation, **changes), max_pixels)
+
+
+class Reader:
+    """Goes through files, naming each that cannot be used and carrying on with the rest."""
+
+    def __init__(self, files: hj.io.Files, quiet: bool, check: Callable[[Any], None] | None = None):
+        self.files, self.quiet, self.check, self.failures = files, quiet, check, 0
+
+    def __iter__(self) -> Iterator[tuple[Path, list[Any]]]:
+        for path in progress_bar(self.files.paths, not self.quiet, unit="file", leave=False):
+            try:
+                frames = list(self.files.frames(path))
+            except (ValueError, OSError) as error:
+                self.fail(str(error))
+                continue
+            try:
+                for frame in frames if self.check else ():
+                    self.check(frame)  # type: ignore[misc]
+            except ValueError as error:
+                self.fail(f"cannot use {path}: {error}")
+            else:
+                yield path, frames
+
+    def answers(
+        self, question: Callable[[list[Any]], Any]
+    ) -> Iterator[tuple[Path, list[Any], Any]]:
+        """Each file with its frames and their answers, asked of many images at a time."""
+        from hipjax.io.folders import in_parts
+
+        for part in in_parts(self, lambda item: sum(frame.size for frame in item[1])):
+            answers = iter(question([frame for _, frames in part for frame in frames]))
+            for path, frames in part:
+                yield path, frames, [next(answers) for _ in frames]
+
+    def fail(self, message: str) -> None:
+        self.failures += 1
+        say(f"error: {message}")
+
+    @property
+    def status(self) -> int:
+        return int(self.failures > 0)

@@ -1,0 +1,74 @@
+"""`hipjax inspect`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import hipjax as hj
+from hipjax.cli import inputs, printable, runtime
+from hipjax.cli import options as o
+
+
+def inspect(
+    model_file: o.ModelFile,
+    figure: Annotated[
+        Path | None,
+        Option("--figure", "--output", "-o", help="Also draw what it learned: .png, .pdf or .svg."),
+    ] = None,
+    as_json: o.Json = False,
+    seed: o.Seed = 0,
+    force: o.Force = False,
+) -> None:
+    """Summarise a model, and draw what it learned."""
+    if figure is not None:
+        runtime.check_output(figure, force)
+    key = runtime.start(seed)
+    fitted, preparation = inputs.load(model_file)
+    summary, draw = _describe(fitted, key)
+    steps = dataclasses.asdict(preparation).items()
+    summary["preparation"] = {k: str(v) for k, v in steps if v is not None and v is not False}
+    if figure is not None:
+        runtime.save_figure(figure, draw())
+    if as_json:
+        print(json.dumps(summary, indent=1))
+        return
+    for name, value in summary.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{k}={v}" for k, v in value.items()) or "none"
+        print(f"{name.replace('_', ' '):<20}{printable(str(value))}")
+
+
+def _describe(fitted: Any, key: Any) -> tuple[dict[str, Any], Any]:
+    """A summary, and a function that draws a figure."""
+    if isinstance(fitted, hj.Model):
+        return _model(fitted), lambda: hj.plot.overview(key, fitted)
+    raise ValueError(f"cannot inspect a {type(fitted).__name__}: expected one fitted model")
+
+
+def _model(model: hj.Model) -> dict[str, Any]:
+    import jax
+    import numpy as np
+
+    from hipjax.hip.model import check_model
+
+    check_model(model)
+    config = model.config
+    is_gated = model.gates is not None and bool(np.any(model.gates.spreads.slope))
+    return {
+        "kind": "HIP model",
+        "channels": model.channels,
+        "levels": config.levels,
+        "labels": list(config.label_counts),
+        "gaussians_in_use": np.asarray(model.active).sum(-1).astype(int).tolist(),
+        "context": f"{2 * config.radius + 1} x {2 * config.radius + 1} coarser pixels, "
+        f"{config.neighbours} neighbours",
+        "gates": "trained" if is_gated else "none" if model.gates is None else "closed",
+        "mean": [float(f"{x:.5g}") for x in model.offset.tolist()],
+        "typical_deviation": [float(f"{x:.5g}") for x in model.scale.tolist()],
+        "stored_numbers": sum(x.size for x in jax.tree.leaves(model)),
+    }

@@ -1,0 +1,17 @@
+from .folders import Classes as Classes
+from .folders import Files as Files
+from .folders import find as find
+from .folders import open_folder as open_folder
+from .folders import read_classes as read_classes
+from .folders import read_folder as read_folder
+from .models import load as load
+from .models import load_prepared as load_prepared
+from .models import save as save
+from .packaged import pretrained as pretrained
+from .preparation import Preparation as Preparation
+from .preparation import Prepared as Prepared
+from .reading import Header as Header
+from .reading import read as read
+from .reading import read_header as read_header
+from .reading import read_windows as read_windows
+from .writing import write as write
