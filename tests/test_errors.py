@@ -63,7 +63,7 @@ MISTAKES = [
     (lambda k, m: hj.Config(levels=3, labels=(4, 4)), "labels: expected one count or 3"),
     (lambda k, m: hj.Config(prior=-1.0), "prior"),
     (lambda k, m: hj.init(k, GREY, hj.Config(context=lambda w: w)), "context: expected a vector"),
-    (lambda k, m: hj.Config(gates=32), "gates: expected hidden widths"),
+    (lambda k, m: hj.Config(gates=32), "gates: expected up to 8 hidden widths"),
     (lambda k, m: hj.Config(grow="bic"), "grow: .*got 'bic'"),
     (lambda k, m: hj.Gradient(steps=0), "steps: expected a positive integer"),
     (lambda k, m: hj.unconstrain(m, frozen=["mean"]), r"frozen: .*got \['mean'\]"),

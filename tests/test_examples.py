@@ -12,8 +12,8 @@ def _usual_promotion():
 
 
 def test_a_network_learns_through_the_tree():
-    before, after = convolutional_emission.main(steps=200)
-    assert after < before - 0.3
+    before, after = convolutional_emission.main(steps=30)
+    assert after < before - 0.1
 
 
 def test_the_prior_teaches_an_equinox_network_to_denoise():

@@ -45,13 +45,16 @@ def upward_step(
     below: Array | None, log_potential: Array, transition: Array
 ) -> tuple[Array, Upward]:
     # The result does not depend on the scales, so no gradient needs to pass through them.
-    log_scale = _peak(log_potential)
-    likelihood = jnp.exp(log_potential - log_scale[None])
+    log_scale = lax.stop_gradient(log_potential).max(0)
+    # XLA may compute the potentials twice and round them differently. Beyond 1e8 nats that would
+    # overflow the exponential, or leave no label at all; otherwise the two limits here do nothing.
+    relative = log_potential - jnp.maximum(log_scale, jnp.finfo(log_scale.dtype).min)[None]
+    likelihood = jnp.exp(jnp.minimum(relative, 0.5))
     if below is not None:
         likelihood *= below  # (5)
         scale = jnp.maximum(lax.stop_gradient(likelihood).max(0), FLOOR**5)
         likelihood, log_scale = likelihood * (1 / scale)[None], log_scale + jnp.log(scale)
-    message = contract("ba,an->bn", transition, likelihood)  # (6)
+    message = jnp.maximum(contract("ba,an->bn", transition, likelihood), FLOOR / 2)  # (6)
     return message, Upward(likelihood, message, log_scale)
 
 

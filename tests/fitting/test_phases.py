@@ -160,7 +160,7 @@ def test_thirteen_bands_of_unlike_scales_share_what_they_know(key, rng, patches)
     scene = hj.dequantise(key, patches[96:192])[..., None]
     scales = np.logspace(-3, 4, 13)
     bands = (np.asarray(scene) + rng.normal(size=(*scene.shape[:3], 13))) * scales + 5 * scales
-    model, _ = hj.fit(key, bands[::2], hj.Config(levels=2, grow="aic"), steps=1)
+    model, _ = hj.fit(key, bands[::2], hj.Config(levels=2, labels=2, components=2, grow=None), 3)
     nats = (
         -np.asarray(hj.log_prob(model, bands[1::2])).sum() / bands[1::2].size
         - np.log(scales).mean()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import hipjax as hj
-from hipjax.training import loop
+from hipjax import progress
 from tests.helpers import assert_close, assert_finite
 
 RAMP = np.add.outer(np.arange(32.0), 2 * np.arange(32.0))
@@ -119,7 +119,7 @@ def test_memory_does_not_grow_with_a_streams_length(key, photographs, config):
 def test_progress_shows_only_on_long_work(monkeypatch, capsys, key, images, config):
     hj.fit(key, images, config, 2, progress=False)
     hj.fit(key, images, config, 2)
-    monkeypatch.setattr(loop, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     hj.fit(key, images, config, 2, progress=False)
     assert capsys.readouterr() == ("", "")
     hj.fit(key, images, config, 2)

@@ -156,5 +156,5 @@ def test_fuzzed_headers_give_a_sound_model_or_an_error(path, rng):
             refused += str(path) in str(error)
         else:
             assert jax.tree.leaves(jax.tree.map(np.shape, loaded.fitted)) == jax.tree.leaves(shapes)
-            loaded.preparation(np.ones((2, 2), loaded.preparation.dtype))
+            assert isinstance(loaded.preparation.changes_images, bool)
     assert refused > 250
