@@ -11,9 +11,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from timing import describe_machine
 
 import hipjax as hj
+from benchmarks.timing import describe_machine
 
 
 def run(title, *arguments, cache):

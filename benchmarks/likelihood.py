@@ -1,6 +1,6 @@
 """Code lengths, in bits per value on whole images, beside real JPEG XL files.
 
-`python benchmarks/likelihood.py BSDS [paper] [default] [pretrained] [ablation] [few]`
+`python -m benchmarks.likelihood BSDS [paper] [default] [pretrained] [ablation] [few]`
 """
 
 import argparse
@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from PIL import Image
 from skimage import data
-from timing import describe_machine, race
 
 import hipjax as hj
+from benchmarks.timing import describe_machine, race
 
 KEY = jax.random.key(0)
 

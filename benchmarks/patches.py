@@ -13,10 +13,10 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from likelihood import read
 from sklearn.mixture import GaussianMixture
 
 import hipjax as hj
+from benchmarks.likelihood import read
 
 SIDE = 8
 

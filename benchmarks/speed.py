@@ -1,6 +1,6 @@
 """The paper's model against its peers, through each interface, and at each size.
 
-Runs on JAX's default device: `python benchmarks/speed.py [peers] [interfaces] [sizes] [cold]`.
+Runs on JAX's default device: `python -m benchmarks.speed [peers] [interfaces] [sizes] [cold]`.
 """
 
 import argparse
@@ -11,9 +11,9 @@ import resource
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import describe_machine, in_fresh_process, race, seconds
 
 import hipjax as hj
+from benchmarks.timing import describe_machine, in_fresh_process, race, seconds
 
 CONFIG = hj.Config.paper(levels=5, labels=16)
 WORKLOAD = (128, 128, 128)
@@ -38,7 +38,7 @@ def workload(shape=WORKLOAD):
 
 
 def against_peers():
-    import peers
+    from benchmarks import peers
 
     model, images = workload()
     default, pretrained = hj.init(jax.random.key(0), images[:8]), hj.pretrained("natural-grey")

@@ -1,8 +1,10 @@
+from . import conditional as conditional
 from . import emissions as emissions
 from . import io as io
 from . import plot as plot
 from . import pyramid as pyramid
 from . import radar as radar
+from . import templates as templates
 from . import tree as tree
 from .batch import Batch as Batch
 from .collate import pad as pad

@@ -93,3 +93,33 @@ def _jvp(function: Callable[..., Any], scalar: bool, primals: Any, tangents: Any
     result, gradient = folding_vmap(with_gradient)(*primals)
     terms = [(gradient[i] * t).reshape(len(t), -1).sum(1) for i, t in moving.items()]
     return result, sum(terms[1:], terms[0]).astype(result.dtype)
+
+
+def map_items(
+    function: Callable[..., tuple[Any, Any]], arrays: Any, floats_per_item: int, least: int = 64
+) -> tuple[Any, Any]:
+    """Run `totals, by_item = function(*arrays)` on chunks of the arrays' first axis.
+
+    Returns the sum of `totals`, and `by_item` joined on its first axis. The last chunk is padded
+    with zeros. A chunk may always hold `least` items, since matrix products need some width.
+    """
+    count = len(jax.tree.leaves(arrays)[0])
+
+    def run(chunks: int, size: int) -> tuple[Any, Any]:
+        def split(x: jax.Array) -> jax.Array:
+            widths = [(0, chunks * size - count)] + [(0, 0)] * (x.ndim - 1)
+            return jnp.pad(x, widths).reshape(chunks, size, *x.shape[1:])
+
+        def body(totals: Any, chunk: Any) -> tuple[Any, Any]:
+            more, by_item = one(*chunk)
+            return jax.tree.map(jnp.add, totals, more), by_item
+
+        parts, one = (
+            jax.tree.map(split, arrays),
+            jax.jit(jax.checkpoint(function, prevent_cse=False)),
+        )
+        shapes = jax.eval_shape(one, *jax.tree.map(lambda x: x[0], parts))
+        totals, by_item = lax.scan(body, jax.tree.map(jnp.zeros_like, shapes[0]), parts)
+        return totals, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], by_item)
+
+    return by_backend(run, count, min(floats_per_item, CPU_CHUNK // least))

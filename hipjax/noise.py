@@ -57,6 +57,11 @@ def dequantised(key: Array, batch: Batch, channels: int | None) -> Batch:
     return batch._replace(images=noisy.reshape(batch.images.shape))
 
 
+def generator(key: Array, *purpose: int) -> np.random.Generator:
+    """Random numbers on the host, which compile nothing, for a key and a purpose."""
+    return np.random.default_rng([*np.ravel(jax.random.key_data(key)).tolist(), *purpose])
+
+
 def _mix(x: Array) -> Array:
     """MurmurHash3's finaliser: it permutes 32-bit words, keeping 0 and scrambling the rest."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)

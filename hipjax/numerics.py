@@ -13,7 +13,7 @@ from jax import Array
 Tree = TypeVar("Tree")
 
 
-def contract(subscripts: str, *operands: Array) -> Array:
+def contract(subscripts: str, *operands: Array | np.ndarray) -> Array:
     """`einsum` at full precision; GPUs and TPUs otherwise round to TF32 or bfloat16."""
     return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
 

@@ -6,6 +6,7 @@ channels are drawn as colour, and any other number as their mean.
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from hipjax.hip.model import Model, label_mask, tables
 from hipjax.hip.sampling import sample
 from hipjax.lifting import HAAR, Lifting
 from hipjax.pyramid import decompose
+from hipjax.templates import Finds, Mixture
+from hipjax.templates import density as template_density
 from hipjax.training.loop import History
 
 with needs("plot"):
@@ -143,6 +146,60 @@ def learning_curve(history: History, *, figure: FigureBase | None = None) -> Fig
         axis.plot(steps + 1, history.objective[steps], marker=".", label=phase)
         axis.legend(loc="lower right")
     axis.set(title="learning curve", xlabel="step", ylabel="nats per value")
+    return figure
+
+
+def template_steps(
+    mixes: Sequence[Mixture], *, filters: bool = False, figure: FigureBase | None = None
+) -> FigureBase:
+    """A row of templates, or of `filters`, for each mixture: say those that a `callback` kept."""
+    rows = [mix.filters if filters else mix.templates for mix in mixes]
+    return sheet(np.stack(rows), "EM steps, from top to bottom", figure=figure)
+
+
+def best_patches(
+    mix: Mixture, patches: ArrayLike, count: int = 5, *, figure: FigureBase | None = None
+) -> FigureBase:
+    """Each template, above the patches that it explains best, by its share of their ratio."""
+    shares = np.asarray(template_density.posterior(mix, patches)).sum(-1)
+    worth = np.log(shares + 1e-30) + np.asarray(template_density.log_ratio(mix, patches))[:, None]
+    order = np.lexsort((worth, shares > 0.5), axis=0)[::-1][:count]
+    figure = figure or Figure(
+        figsize=(9, 9 * (len(order) + 2) / max(len(mix.weights), 6)), layout="constrained"
+    )
+    top, bottom = figure.subfigures(
+        2, 1, squeeze=False, height_ratios=[1.3, len(order) + 0.3]
+    ).ravel()
+    sheet(np.asarray(mix.templates)[None], "templates", figure=top)
+    sheet(np.asarray(patches)[order], "the patches that each explains best", figure=bottom)
+    return figure
+
+
+def finds(image: ArrayLike, found: Finds, *, figure: FigureBase | None = None) -> FigureBase:
+    """An image, with a numbered mark on each place that `templates.find` found."""
+    figure = figure or Figure(figsize=(6, 6), layout="constrained")
+    _picture(axis := figure.subplots(), image, "")
+    for rank in np.flatnonzero(np.isfinite(found.log_ratio)):
+        place = float(found.column[rank]), float(found.row[rank])
+        axis.plot(*place, "+", color="yellow")
+        axis.annotate(str(rank + 1), place, (3, 3), textcoords="offset points", color="yellow")
+    return figure
+
+
+def sheet(patches: Any, title: str = "", *, figure: FigureBase | None = None) -> FigureBase:
+    """Grey `[rows, columns, h, w]` side by side, each at its own brightness and contrast."""
+    values = np.array(patches, float)
+    values -= values.mean((2, 3), keepdims=True)
+    values /= np.maximum(values.std((2, 3), keepdims=True), 1e-30)
+    values = np.pad(values, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
+    mosaic = np.concatenate(np.concatenate(values, 1), 1)
+    figure = figure or Figure(
+        figsize=(9, 0.4 + 9 * len(mosaic) / mosaic.shape[1]), layout="constrained"
+    )
+    axis = figure.subplots()
+    axis.imshow(mosaic, cmap="gray", vmin=-2.7, vmax=2.7, interpolation="nearest")
+    axis.set_title(title, fontsize=10)
+    axis.set_axis_off()
     return figure
 
 

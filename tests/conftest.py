@@ -6,6 +6,7 @@ import pytest
 from skimage import data
 
 import hipjax as hj
+from hipjax.cli import main, runtime
 
 # The tests compile much and compute little, and these flags compile eight times as fast. With
 # XLA_FLAGS set, even to nothing, they use the compiler as users do.
@@ -73,3 +74,17 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(record)
     yield events
     jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture
+def hipjax(capsys, monkeypatch, tmp_path):
+    """Runs a command in a fresh folder, and returns its status, output and messages."""
+    monkeypatch.chdir(tmp_path)
+    # Without the compilation cache, which is a setting of the whole process.
+    monkeypatch.setattr(runtime, "start", lambda seed=0: jax.random.key(seed))
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

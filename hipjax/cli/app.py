@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import typer
 
 import hipjax as hj
-from hipjax.cli import bench, density, fit, inspect, say
+from hipjax.cli import bench, density, fit, inspect, say, templates
 
 app = typer.Typer(
     help="Generative image models with exact log-probabilities.",
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for command in (fit.fit, density.score, density.sample, inspect.inspect, bench.bench):
     app.command()(command)
+app.add_typer(templates.app, name="templates")
 
 
 def run(arguments: Sequence[str]) -> int:

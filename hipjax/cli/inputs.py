@@ -38,6 +38,24 @@ def files_for(
     return hj.io.Files(hj.io.find(*places), dataclasses.replace(preparation, **changes), max_pixels)
 
 
+def alike(files: hj.io.Files) -> Any:
+    """All images as one float array. A file of another size, or with holes, is an error."""
+    import numpy as np
+
+    images: list[Any] = []
+    for path in files.paths:
+        for image in files.frames(path):
+            if np.ma.is_masked(image):
+                raise ValueError(f"cannot use {path}: it has transparent or no-data pixels")
+            if images and image.shape != images[0].shape:
+                raise ValueError(
+                    f"expected one size, but {files.paths[0]} is {images[0].shape} and {path} is "
+                    f"{image.shape}. Use --crop."
+                )
+            images.append(image)
+    return np.stack(images, dtype=np.float32)
+
+
 class Reader:
     """Goes through files, naming each that cannot be used and carrying on with the rest."""
 

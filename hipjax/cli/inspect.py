@@ -47,6 +47,10 @@ def _describe(fitted: Any, key: Any) -> tuple[dict[str, Any], Any]:
     """A summary, and a function that draws a figure."""
     if isinstance(fitted, hj.Model):
         return _model(fitted), lambda: hj.plot.overview(key, fitted)
+    if isinstance(fitted, hj.templates.Mixture):
+        return _mixture(fitted), lambda: hj.plot.sheet(
+            [fitted.templates, fitted.filters], "templates, and their filters"
+        )
     raise ValueError(f"cannot inspect a {type(fitted).__name__}: expected one fitted model")
 
 
@@ -71,4 +75,15 @@ def _model(model: hj.Model) -> dict[str, Any]:
         "mean": [float(f"{x:.5g}") for x in model.offset.tolist()],
         "typical_deviation": [float(f"{x:.5g}") for x in model.scale.tolist()],
         "stored_numbers": sum(x.size for x in jax.tree.leaves(model)),
+    }
+
+
+def _mixture(mix: hj.templates.Mixture) -> dict[str, Any]:
+    return {
+        "kind": "template mixture",
+        "templates": list(mix.templates.shape),
+        "patch": list(mix.design.patch),
+        "poses": len(mix.poses),
+        "law": mix.design.law,
+        "weights": [round(weight, 3) for weight in mix.weights.tolist()],
     }

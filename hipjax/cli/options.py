@@ -45,3 +45,6 @@ Magnitude = Annotated[
     Literal["log", "root"] | None, Option(help="Take the log or the root of the magnitude.")
 ]
 Gain = Annotated[bool, Option("--gain", help="Scale each image to unit RMS.")]
+Overlays = Annotated[
+    Path | None, Option(help="A folder in which to draw the result on each image.")
+]

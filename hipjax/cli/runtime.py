@@ -1,6 +1,8 @@
 """What a command does before it computes or writes."""
 
+import collections
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,3 +47,24 @@ def save_figure(path: Path, figure: Any) -> None:
 
     with replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:] or "png", dpi=110)
+
+
+class Overlays:
+    """A folder of pictures, one for each input, whose names neither clash nor overwrite."""
+
+    def __init__(self, folder: Path | None, paths: Sequence[Path], force: bool):
+        self.force, self.targets = force, {}
+        if folder is None:
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        seen: collections.Counter[str] = collections.Counter()
+        for path in paths:
+            seen[path.name.lower()] += 1
+            again = "" if (times := seen[path.name.lower()]) == 1 else f".{times}"
+            self.targets[path] = folder / f"{path.name}{again}.overlay.png"
+            check_output(self.targets[path], force)
+
+    def save(self, path: Path, frame: int, figure: Any) -> None:
+        target = self.targets[path].with_suffix(f".{frame}.png" if frame else ".png")
+        check_output(target, self.force)
+        save_figure(target, figure)

@@ -13,6 +13,7 @@ from hipjax.hip.analysis import Analysis
 from hipjax.hip.forest import trees_of
 from hipjax.hip.model import Model
 from hipjax.hip.statistics import Statistics
+from hipjax.noise import generator
 from hipjax.numerics import total
 from hipjax.training import reservoir
 from hipjax.training.data import Batches
@@ -74,7 +75,7 @@ class Data:
         return total(statistics.of_batch(model, batch) for batch in self.batches)
 
     def random(self, *purpose: int) -> np.random.Generator:
-        return np.random.default_rng([*np.ravel(jax.random.key_data(self.key)).tolist(), *purpose])
+        return generator(self.key, *purpose)
 
     def _draw(self, rng: np.random.Generator, capacity: int) -> Sample:
         trees, seen = reservoir.draw(rng, self._trees(), capacity)

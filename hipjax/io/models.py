@@ -23,8 +23,10 @@ from hipjax.io.atomic import replacing
 from hipjax.io.preparation import Preparation, Prepared
 from hipjax.lifting import Lifting, Step
 from hipjax.limits import MAX_MODEL_BYTES
+from hipjax.poses import Poses
 from hipjax.regression import Gaussians
 from hipjax.status import Status
+from hipjax.templates.mixture import Design, Mixture, skeleton
 from hipjax.training.loop import History
 
 FORMAT_VERSION = 1
@@ -38,6 +40,7 @@ _RECORDS: dict[str, Any] = {
         *(Model, Gaussians, Gates, Head, Layer, Prior),
         *(History, Statistics, Tables, Free),
         *(Prepared, Preparation),
+        *(Mixture, Design, Poses),
     )
 }
 _DAMAGE = (
@@ -163,6 +166,10 @@ def _decode(value: Any, arrays: Archive, context: Context | None) -> Any:
         unit = jax.ShapeDtypeStruct((record.channels,), jnp.float32)
         _check_like(
             record, jax.eval_shape(blank, record.config, unit, unit), record.offset.shape[:-1]
+        )
+    if isinstance(record, Mixture):
+        _check_like(
+            record, skeleton(record.design, *record.filters.shape[-3:]), record.weights.shape[:-1]
         )
     if isinstance(record, Prepared) and not isinstance(record.preparation, Preparation):
         raise ValueError("its preparation is not one")

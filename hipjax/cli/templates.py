@@ -1,0 +1,100 @@
+"""`hipjax templates learn` and `hipjax templates find`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+import hipjax as hj
+from hipjax.cli import inputs, runtime, say, tables
+from hipjax.cli import options as o
+from hipjax.limits import MAX_PIXELS
+
+app = Typer(help="Learn templates from patches, and find them in images.", rich_markup_mode=None)
+
+
+@app.command()
+def learn(
+    folder: Annotated[Path, Argument(help="Patches of one size, each centred on the thing.")],
+    output: o.Output,
+    count: Annotated[int, Option(min=1, help="How many templates.")] = 16,
+    size: Annotated[Any, o.size_option("Their size; by default, 3/4 of the patches'.")] = None,
+    background: Annotated[
+        Path | None, Option(help="Images that do not hold the thing, to learn against.")
+    ] = None,
+    figure: Annotated[
+        Path | None, Option(help="Also draw the templates and their patches.")
+    ] = None,
+    crop: o.Crop = None,
+    pages: o.Pages = None,
+    seed: o.Seed = 0,
+    force: o.Force = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Learn templates from a folder of patches."""
+    for path in filter(None, (output, figure)):
+        runtime.check_output(path, force)
+    # Correlation ignores units, so files of any bit depth may be mixed.
+    preparation, key = hj.io.Preparation(grey=True, bands=1, pages=pages), runtime.start(seed)
+    files = inputs.files_for(preparation, [folder], MAX_PIXELS, crop=crop)
+    patches = inputs.alike(files)
+    shape, null = patches.shape[1:], None
+    if background is not None:
+        images = inputs.files_for(preparation, [background], MAX_PIXELS).images()
+        null = hj.templates.nulls.natural(key, images, shape)
+    size = size or tuple(n - n // 4 for n in shape)
+    mix, _ = hj.templates.fit(key, patches, count, size, null, progress=not quiet)
+    hj.save(output, hj.io.Prepared(mix, preparation))
+    if figure is not None:
+        runtime.save_figure(figure, hj.plot.best_patches(mix, patches))
+    if not quiet:
+        say(f"wrote {output}: {count} templates from {len(patches)} patches")
+
+
+@app.command()
+def find(
+    model_file: Annotated[str, Argument(metavar="TEMPLATES", help="What `learn` wrote.")],
+    places: o.Inputs,
+    count: Annotated[int, Option(min=1, help="The most places in each image.")] = 10,
+    threshold: Annotated[float, Option(help="The least log-ratio of a place.")] = 0.0,
+    overlays: o.Overlays = None,
+    as_csv: o.Csv = False,
+    as_json: o.Json = False,
+    pages: o.Pages = None,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    force: o.Force = False,
+    quiet: o.Quiet = False,
+) -> int:
+    """Print where the templates are in images, best first. x and y are those of the centre."""
+    import jax
+    import numpy as np
+
+    from hipjax.collate import canvas
+    from hipjax.templates.scanning import find_in_padded
+
+    show = tables.printer(as_csv, as_json)
+    runtime.start()
+    mix, preparation = inputs.load(model_file, hj.templates.Mixture)
+    files = inputs.files_for(preparation, places, max_pixels, pages=pages, grey=True, bands=1)
+    pictures, reader, records = (
+        runtime.Overlays(overlays, files.paths, force),
+        inputs.Reader(files, quiet),
+        [],
+    )
+    columns = ["file", "frame", "x", "y", "log_ratio", "template", "scale", "angle"]
+    for path, frames in reader:
+        for number, image in enumerate(frames):
+            # On a few canvases, so that a new size seldom costs a compilation.
+            margins = [(0, m - n) for m, n in zip(canvas(*image.shape), image.shape, strict=True)]
+            padded = np.pad(np.ma.filled(image, np.ma.median(image)), margins, "edge")
+            allowed = np.pad(~np.ma.getmaskarray(image), margins)
+            found = jax.device_get(find_in_padded(mix, padded.astype(np.float32), allowed, count))
+            found = jax.tree.map(lambda x, kept=found.log_ratio > threshold: x[kept], found)
+            for y, x, *rest in zip(*(field.tolist() for field in found), strict=True):
+                records.append(dict(zip(columns, (path, number, x, y, *rest), strict=True)))
+            if overlays is not None:
+                pictures.save(path, number, hj.plot.finds(image, found))
+    show(columns, records)
+    return reader.status

@@ -1,0 +1,29 @@
+"""Mixtures of correlation templates over shift, scale and rotation (Geman and others)."""
+
+from hipjax.poses import Poses
+from hipjax.templates import nulls
+from hipjax.templates.density import correlations, log_ratio, posterior
+from hipjax.templates.em import em_step
+from hipjax.templates.mixture import Design, Mixture
+from hipjax.templates.sampling import sample
+from hipjax.templates.scanning import Finds, Scan, find, scan
+from hipjax.templates.start import init
+from hipjax.templates.training import fit
+
+__all__ = [
+    "Design",
+    "Finds",
+    "Mixture",
+    "Poses",
+    "Scan",
+    "correlations",
+    "em_step",
+    "find",
+    "fit",
+    "init",
+    "log_ratio",
+    "nulls",
+    "posterior",
+    "sample",
+    "scan",
+]

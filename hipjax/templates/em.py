@@ -1,0 +1,283 @@
+"""EM for template mixtures."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from hipjax.batch import as_array, as_weights, grid_shape, to_float
+from hipjax.chunks import map_items
+from hipjax.numerics import all_finite, contract, on_host, select
+from hipjax.status import Info, Status, judge
+from hipjax.templates import mixture, nulls
+from hipjax.templates.mixture import Mixture
+
+PRIOR = 1.0
+"""Each template has also seen this many imaginary patches that do not correlate with it at all."""
+
+MARGIN = 0.2
+"""The share of a typical null patch's own inflation that is added to a template's.
+
+Real nulls have heavier tails than `Correlation`. With no margin, EM finds the templates whose null
+law is most understated, which are noise.
+"""
+
+ASCENT_STEPS = 2
+
+
+class Statistics(NamedTuple):
+    """Sums over patches, weighted by the posterior of each pose and template. They add.
+
+    Attributes:
+        counts: `[poses, count]`.
+        patches: `[poses, count, pixels]`, of the patches over their norms.
+        by_correlation, squares: the same times the correlation, and the correlation's square.
+            None unless the law is "slides".
+        log_ratio, total: the patches' log-ratio, and their number.
+    """
+
+    counts: Array
+    patches: Array
+    by_correlation: Any
+    squares: Any
+    log_ratio: Array
+    total: Array
+
+
+def em_step(
+    mix: Mixture,
+    patches: ArrayLike,
+    background: Any = None,
+    *,
+    weights: Any = None,
+    previous: ArrayLike = -math.inf,
+    tolerance: ArrayLike = 0.0,
+) -> tuple[Mixture, Info]:
+    """One step of EM, which never lowers the objective: the penalised log-ratio for each pixel.
+
+    `background` is what `init` was given. The other arguments
+    are those of `hipjax.em_step`.
+    """
+    mixture.check_mixture(mix)
+    patches = as_patches(patches)
+    background = as_background(background, patches.shape[1:])
+    weights = as_patch_weights(weights, len(patches))
+    return step(mix, patches, weights, background, 1.0, previous, tolerance)[:2]
+
+
+def as_background(background: Any, shape: tuple[int, ...]) -> Any:
+    """Checked null patches, or None for white noise."""
+    if background is None:
+        return nulls.scale_free(*shape)
+    if isinstance(background, str):
+        if background != "white":
+            raise ValueError(f"background: expected patches, 'white' or None, got {background!r}")
+        return None
+    return as_patches(background, "background", shape)
+
+
+def as_patch_weights(weights: Any, count: int) -> Any:
+    if weights is None:
+        return np.ones(count, np.float32)
+    weights = as_weights(weights, (count,))
+    if (known := on_host(weights)) is not None and not known.any():
+        raise ValueError("weights: all are zero")
+    return jnp.broadcast_to(weights, count)
+
+
+def as_patches(patches: Any, name: str = "patches", shape: tuple[int, ...] | None = None) -> Any:
+    """Checked patches `[N, H, W]`, of a given `shape` if there is one."""
+    if isinstance(patches, list | tuple) and len(sizes := set(map(np.shape, patches))) > 1:
+        raise ValueError(f"{name}: expected one size, got {sorted(sizes)[:3]}. Crop them.")
+    patches = as_array(patches)
+    if patches.ndim != 3 or shape not in (None, patches.shape[1:]):
+        height, width = shape or "HW"
+        raise ValueError(f"{name}: expected grey [N, {height}, {width}], got {patches.shape}")
+    grid_shape(patches.shape, None, name)
+    if (known := on_host(patches)) is not None and not (
+        sound := np.isfinite(known).all((1, 2))
+    ).all():
+        raise ValueError(f"{name}: patch {sound.argmin()} holds NaN or infinity")
+    return patches
+
+
+@jax.jit
+def step(
+    mix: Mixture,
+    patches: Array,
+    weights: Array,
+    background: Array | None,
+    share: ArrayLike,
+    previous: ArrayLike,
+    tolerance: ArrayLike,
+) -> tuple[Mixture, Info, Array]:
+    """`em_step`, and what each template is then worth: its patches' expected log-ratio.
+
+    With a `share` of 0 the null is white noise, and no second program has to be compiled.
+    """
+    mix, patches = mixture.in_common_type(mix, to_float(patches))
+    null = functools.partial(with_null, background=background, share=share)
+    weights = weights.astype(patches.dtype)
+    stats = statistics(mix, patches, weights)
+    frame = mix.frame(patches.shape)
+    new, info, worth = update(mix, stats, null, frame, previous, tolerance)
+    pictures = (
+        new.filters if background is None and mix.design.fine == 1 else _pictures(new, stats, frame)
+    )
+    return (
+        dataclasses.replace(
+            new, templates=select(info.status == Status.NOT_FINITE, mix.templates, pictures)
+        ),
+        info,
+        worth,
+    )
+
+
+def _pictures(mix: Mixture, stats: Statistics, frame: tuple[int, int]) -> Array:
+    """The warp's transpose takes the sums of patches back to the templates' frame."""
+
+    def lay(templates: Array) -> Array:
+        return mixture.laid_out(templates, mix.poses, frame, mix.design.fine)[0]
+
+    (sums,) = jax.vjp(lay, mix.filters)[1](stats.patches)
+    return mixture.normalised(sums + 1e-6 * mix.filters)
+
+
+def statistics(mix: Mixture, patches: Array, weights: Array) -> Statistics:
+    """The E-step, for float patches `[N, H, W]`."""
+    design = mix.design
+    laid = mixture.posed(mix.filters, design.poses, mix.frame(patches.shape), design.fine)
+    terms = mixture.weighted_terms(mix, laid)
+
+    def chunk(patches: Array, weights: Array) -> tuple[Statistics, None]:
+        pixels = mixture.as_columns(patches, design.coarse)
+        c = mixture.correlations(laid, pixels)
+        posterior, log_ratio = mixture.softmax(terms.at(c))
+        posterior *= weights[None, None]
+        scaled = posterior * mixture.inverse_norms(laid.covered, pixels)[:, None]
+        is_linear = terms.square is None
+        return Statistics(
+            posterior.sum(-1),
+            contract("pkn,in->pki", scaled, pixels),
+            None if is_linear else contract("pkn,in->pki", scaled * c, pixels),
+            None if is_linear else (posterior * c * c).sum(-1),
+            (weights * log_ratio).sum(),
+            weights.sum(),
+        ), None
+
+    return map_items(chunk, (patches, weights), terms.linear.size)[0]
+
+
+def with_null(mix: Mixture, background: Array | None, share: ArrayLike) -> Mixture:
+    """The mixture with `inflation` measured on null patches; white noise needs none."""
+    if background is None:
+        return dataclasses.replace(mix, inflation=jnp.ones_like(mix.inflation))
+    design, frame = mix.design, mix.frame(background.shape)
+    laid = mixture.posed(mix.filters, design.poses.unshifted(), frame, design.fine)
+    pixels = mixture.as_columns(to_float(background).astype(mix.weights.dtype), design.coarse)
+    freedom = laid.covered.sum(1, keepdims=True) - 1
+    measured = (mixture.correlations(laid, pixels) ** 2).mean(-1) * freedom
+    # What a null patch would measure if it were the template: 1 under white noise.
+    norms = mixture.inverse_norms(laid.covered, pixels)
+    pairs = contract("pi,in->pn", laid.covered, pixels * jnp.roll(pixels, 1, 1))
+    sums = contract("pi,in->pn", laid.covered, pixels)
+    c = (pairs - sums * jnp.roll(sums, 1, 1) / (freedom + 1)) * norms * jnp.roll(norms, 1, 1)
+    typical = (c**2).mean(-1, keepdims=True) * freedom
+    inflation = measured + MARGIN * jnp.maximum(typical - 1, 0.1)
+    return dataclasses.replace(mix, inflation=1 + share * (inflation.T - 1))
+
+
+def update(
+    mix: Mixture,
+    stats: Statistics,
+    null: Callable[[Mixture], Mixture],
+    frame: tuple[int, int],
+    previous: ArrayLike,
+    tolerance: ArrayLike,
+) -> tuple[Mixture, Info, Array]:
+    """The M-step and its report."""
+    counts = stats.counts.sum(0)
+    weights = (counts + PRIOR) / (counts + PRIOR).sum()
+    laid = mixture.posed(mix.filters, mix.poses, frame, mix.design.fine)
+    imaginary = mixture.terms(mix, laid).constant.mean(0)
+    penalty = PRIOR * (imaginary + jnp.log(mix.weights * len(weights))).sum()
+    objective = (stats.log_ratio + penalty) / (stats.total * math.prod(frame))
+    found = stats.counts + PRIOR / len(stats.counts)
+    centres = contract(
+        "pk,pi->ki",
+        found / found.sum(0, keepdims=True),
+        jnp.asarray(mix.poses.table(), weights.dtype),
+    )
+    new, worth = _ascend(
+        dataclasses.replace(mix, weights=weights, centres=centres), stats, null, frame
+    )
+    status = judge(objective, all_finite((stats, new)), previous, tolerance)
+    return select(status == Status.NOT_FINITE, mix, new), Info(objective, status, counts < 1), worth
+
+
+class _Point(NamedTuple):
+    """For each template: parameters, their worth, and the steps that should raise it."""
+
+    filters: Array
+    strengths: Array
+    inflation: Array
+    worth: Array
+    turn: Array
+    log_factor: Array
+
+
+def _ascend(
+    mix: Mixture, stats: Statistics, null: Callable[[Mixture], Mixture], frame: tuple[int, int]
+) -> tuple[Mixture, Array]:
+    """Raise each template's expected log-ratio, taking only the steps that do."""
+    counts = stats.counts + PRIOR / len(stats.counts)
+
+    def worth(filters: Array, strengths: Array) -> tuple[Array, Any]:
+        trial = null(dataclasses.replace(mix, filters=filters, strengths=strengths))
+        laid = mixture.posed(filters, mix.design.poses, frame, mix.design.fine)
+        terms = mixture.terms(trial, laid)
+        pull = terms.linear * (laid.weights * stats.patches).sum(-1)
+        value, push = pull + counts * terms.constant, pull
+        if terms.square is not None:  # The square of a correlation is at least its tangent.
+            product = 2 * terms.square * (laid.weights * stats.by_correlation).sum(-1)
+            value, push = value + product - terms.square * stats.squares, pull + product
+        most = (terms.linear * counts).sum(0)
+        return value.sum(), (value.sum(0), trial.inflation, pull.sum(0), push.sum(0), most)
+
+    def measure(filters: Array, strengths: Array) -> _Point:
+        gradients, extras = jax.grad(worth, (0, 1), has_aux=True)(filters, strengths)
+        value, inflation, pull, push, most = extras
+        # Under white noise, a whole turn takes a template to the mean of its patches.
+        turn = gradients[0] / jnp.maximum(push, 1e-3 * most)[:, None, None]
+        # The best strength makes the law's mean correlation the observed one, and for a mean
+        # of c is nearly proportional to c / (1 - c^2).
+        means = jnp.clip(
+            jnp.stack([pull, pull - strengths * gradients[1]]) / most[None], 1e-3, 0.9999
+        )
+        observed, expected = jnp.log(means / (1 - means**2))
+        return _Point(filters, strengths, inflation, value, turn, observed - expected)
+
+    def step(_: Array, state: tuple[_Point, Array]) -> tuple[_Point, Array]:
+        best, length = state
+        filters = mixture.normalised(best.filters + length[:, None, None] * best.turn)
+        trial = measure(filters, best.strengths * jnp.exp(jnp.minimum(length, 1) * best.log_factor))
+        rose = trial.worth > best.worth
+        best = jax.vmap(select)(rose, trial, best)
+        return best, jnp.where(rose, length, length / 4)
+
+    # The first pass of the loop only measures the start, so that `measure` is compiled once.
+    zeros = jnp.zeros_like(mix.strengths)
+    start = _Point(
+        mix.filters, mix.strengths, mix.inflation, zeros - jnp.inf, 0 * mix.filters, zeros
+    )
+    best, _ = lax.fori_loop(0, ASCENT_STEPS + 1, step, (start, zeros + 1))
+    return dataclasses.replace(
+        mix, filters=best.filters, strengths=best.strengths, inflation=best.inflation
+    ), best.worth
