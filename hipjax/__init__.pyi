@@ -1,11 +1,15 @@
+from . import anomaly as anomaly
+from . import classify as classify
 from . import conditional as conditional
 from . import emissions as emissions
 from . import io as io
 from . import plot as plot
 from . import pyramid as pyramid
 from . import radar as radar
+from . import segment as segment
 from . import templates as templates
 from . import tree as tree
+from . import views as views
 from .batch import Batch as Batch
 from .collate import pad as pad
 from .fitting.phases import EM as EM

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hipjax.batch import Batch, as_array, as_weights, check, grid_shape, is_integer, unmasked
+from hipjax.noise import generator
 from hipjax.numerics import ceil_div, on_host
 
 MANY_CHANNELS = 16
@@ -58,10 +59,36 @@ def per_image(
     parts = [(indices, question(batch)) for indices, batch in collate(data, channels, canvases)]
     if not is_list(data.images):
         return parts[0][1]
-    # On the host where possible, since each new length would compile a slice.
-    xp: Any = jnp if on_host(parts[0][1]) is None else np
-    answers = xp.concatenate([xp.asarray(answer)[: len(indices)] for indices, answer in parts])
-    return jax.device_put(answers[np.argsort([i for indices, _ in parts for i in indices])])
+    order = np.argsort([i for indices, _ in parts for i in indices])
+
+    def joined(*answers: Any) -> Any:
+        # On the host where possible, since each new length would compile a slice.
+        xp: Any = jnp if on_host(answers[0]) is None else np
+        pairs = zip(parts, answers, strict=True)
+        return jax.device_put(
+            xp.concatenate([xp.asarray(x)[: len(i)] for (i, _), x in pairs])[order]
+        )
+
+    return jax.tree.map(joined, *(answer for _, answer in parts))
+
+
+def as_singles(key: Any, images: Any, stated: int | None = None) -> tuple[list[Any], int | None]:
+    """Training images as a list of finite, dequantised NumPy images, and their channels.
+
+    Masked arrays keep their masks.
+    """
+    channels, random = infer_channels(images, stated), generator(key, 2)
+    singles = []
+    for index, single in enumerate(_singles(Batch(list(images)), channels)):
+        image = np.asarray(single.images)
+        noise = random.uniform(-0.5, 0.5, image.shape) if is_integer(image) else 0
+        image = (image + noise).astype(jax.dtypes.canonicalize_dtype(float))
+        if single.missing is not None:
+            image = np.ma.array(image, mask=np.broadcast_to(single.missing.T, image.T.shape).T)
+        if not np.isfinite(np.ma.filled(image, 0)).all():
+            raise ValueError(f"images: image {index} holds NaN or infinity. Mask such pixels.")
+        singles.append(image)
+    return singles, channels
 
 
 def pad(images: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -116,6 +143,15 @@ class ThriftyCanvases:
                 return borrowed
         self._used.add(own)
         return own
+
+
+def canvases_for(images: Sequence[Any]) -> Canvases:
+    """One canvas for all these images, unless the padding would cost more than compiling does."""
+    height, width = (64 * ceil_div(max(np.shape(x)[axis] for x in images), 64) for axis in (0, 1))
+    waste = len(images) * height * width - sum(math.prod(np.shape(x)[:2]) for x in images)
+    return (
+        (lambda *_: (height, width)) if waste < ThriftyCanvases.COMPILATION_PIXELS / 4 else canvas
+    )
 
 
 def batch_length(shape: tuple[int, ...], channels: int | None, images: int | None) -> int:

@@ -78,15 +78,15 @@ def support(places: Array, pattern: tuple[int, ...]) -> Array:
     return rows & columns
 
 
-def warp(patterns: Array, places: ArrayLike) -> Array:
-    """Read `[h, w, count]` at `places`, bilinearly and with edges repeated: `[..., count]`.
+def warp(patterns: Array, places: ArrayLike, order: int = 1, mode: str = "nearest") -> Array:
+    """Read `[h, w, count]` at `places`: `[..., count]`. The options are `map_coordinates`'s.
 
     With the patterns last, each gather and its transpose move whole rows.
     """
     rows, columns = jnp.asarray(places, patterns.dtype)
 
     def one(pattern: Array) -> Array:
-        return map_coordinates(pattern, [rows, columns], order=1, mode="nearest")
+        return map_coordinates(pattern, [rows, columns], order, mode)
 
     return jax.vmap(one, -1, -1)(patterns)
 

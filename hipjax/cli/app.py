@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import typer
 
 import hipjax as hj
-from hipjax.cli import bench, density, fit, inspect, say, templates
+from hipjax.cli import anomaly, bench, classify, density, fit, inspect, say, segment, templates
 
 app = typer.Typer(
     help="Generative image models with exact log-probabilities.",
@@ -17,9 +17,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (fit.fit, density.score, density.sample, inspect.inspect, bench.bench):
+for command in (
+    fit.fit,
+    density.score,
+    density.sample,
+    inspect.inspect,
+    segment.segment,
+    bench.bench,
+):
     app.command()(command)
-app.add_typer(templates.app, name="templates")
+for name, group in {"classify": classify, "anomaly": anomaly, "templates": templates}.items():
+    app.add_typer(group.app, name=name)
 
 
 def run(arguments: Sequence[str]) -> int:

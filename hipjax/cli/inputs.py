@@ -88,6 +88,17 @@ class Reader:
             for path, frames in part:
                 yield path, frames, [next(answers) for _ in frames]
 
+    def each(self, question: Callable[[Any], Any]) -> Iterator[tuple[Path, int, Any, Any]]:
+        """Each frame's file, number, image and answer, asked of one image at a time."""
+        for path, frames in self:
+            for number, image in enumerate(frames):
+                try:
+                    answer = question(image)
+                except ValueError as error:
+                    self.fail(f"cannot use {path}: {error}")
+                else:
+                    yield path, number, image, answer
+
     def fail(self, message: str) -> None:
         self.failures += 1
         say(f"error: {message}")

@@ -51,6 +51,19 @@ def _describe(fitted: Any, key: Any) -> tuple[dict[str, Any], Any]:
         return _mixture(fitted), lambda: hj.plot.sheet(
             [fitted.templates, fitted.filters], "templates, and their filters"
         )
+    if isinstance(fitted, hj.classify.Classifier):
+        summary = {
+            "kind": f"classifier of {fitted.kind}",
+            "classes": len(fitted.priors),
+            "names": list(fitted.names),
+        }
+        return summary, lambda: hj.plot.class_samples(key, fitted)
+    if isinstance(fitted, hj.anomaly.Detector):
+        summary = _model(fitted.model) | {
+            "kind": "detector",
+            "threshold": hj.anomaly.threshold(fitted),
+        }
+        return summary, lambda: hj.plot.overview(key, fitted.model)
     raise ValueError(f"cannot inspect a {type(fitted).__name__}: expected one fitted model")
 
 

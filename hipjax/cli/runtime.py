@@ -52,7 +52,9 @@ def save_figure(path: Path, figure: Any) -> None:
 class Overlays:
     """A folder of pictures, one for each input, whose names neither clash nor overwrite."""
 
-    def __init__(self, folder: Path | None, paths: Sequence[Path], force: bool):
+    def __init__(
+        self, folder: Path | None, paths: Sequence[Path], force: bool, kind: str = "overlay"
+    ):
         self.force, self.targets = force, {}
         if folder is None:
             return
@@ -61,10 +63,13 @@ class Overlays:
         for path in paths:
             seen[path.name.lower()] += 1
             again = "" if (times := seen[path.name.lower()]) == 1 else f".{times}"
-            self.targets[path] = folder / f"{path.name}{again}.overlay.png"
+            self.targets[path] = folder / f"{path.name}{again}.{kind}.png"
             check_output(self.targets[path], force)
 
-    def save(self, path: Path, frame: int, figure: Any) -> None:
+    def target(self, path: Path, frame: int) -> Path:
         target = self.targets[path].with_suffix(f".{frame}.png" if frame else ".png")
         check_output(target, self.force)
-        save_figure(target, figure)
+        return target
+
+    def save(self, path: Path, frame: int, figure: Any) -> None:
+        save_figure(self.target(path, frame), figure)

@@ -100,6 +100,11 @@ def bits_of(key: Array, model: Model, batch: Batch) -> Array:
     return _ask(_bits, model, dequantised(key, batch, model.config.channels))
 
 
+def with_values(model: Model, batch: Batch) -> tuple[Array, Array]:
+    """`log_prob` of a checked batch, and how many values of each image it covers."""
+    return _ask(_with_values, model, batch)
+
+
 def _per_image(question: Callable[[Batch], Array], model: Model, data: Batch) -> Array:
     check_model(model)
     return per_image(question, data, model.config.channels)
@@ -160,9 +165,14 @@ def log_prob_of(model: Model, analysis: Analysis) -> Array:
     return (roots + trees).sum((1, 2))
 
 
-def _bits(model: Model, flat: Batch) -> Array:
+def _with_values(model: Model, flat: Batch) -> tuple[Array, Array]:
     analysis = analyse(model, flat)
-    return -log_prob_of(model, analysis) / (math.log(2) * analysis.values())
+    return log_prob_of(model, analysis), analysis.values()
+
+
+def _bits(model: Model, flat: Batch) -> Array:
+    nats, values = _with_values(model, flat)
+    return -nats / (math.log(2) * values)
 
 
 def _posterior(model: Model, flat: Batch) -> tuple[Array, ...]:

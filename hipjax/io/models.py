@@ -12,6 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hipjax import views
+from hipjax.anomaly import detector
+from hipjax.anomaly.detector import Detector
+from hipjax.classify.calibration import Calibration
+from hipjax.classify.classifier import Classifier
 from hipjax.gates import Gates, Head, Layer
 from hipjax.hip.config import Config
 from hipjax.hip.context import Context, neighbourhood
@@ -28,6 +33,7 @@ from hipjax.regression import Gaussians
 from hipjax.status import Status
 from hipjax.templates.mixture import Design, Mixture, skeleton
 from hipjax.training.loop import History
+from hipjax.views.model import Frame, Units, Views
 
 FORMAT_VERSION = 1
 LONGEST_HEADER = 2**24
@@ -41,6 +47,7 @@ _RECORDS: dict[str, Any] = {
         *(History, Statistics, Tables, Free),
         *(Prepared, Preparation),
         *(Mixture, Design, Poses),
+        *(Classifier, Calibration, Views, Frame, Units, Detector),
     )
 }
 _DAMAGE = (
@@ -171,9 +178,29 @@ def _decode(value: Any, arrays: Archive, context: Context | None) -> Any:
         _check_like(
             record, skeleton(record.design, *record.filters.shape[-3:]), record.weights.shape[:-1]
         )
+    if isinstance(record, Views):
+        *stack, count = record.active.shape
+        _check_like(record, views.model.skeleton(record.frame, count), tuple(stack))
+    if isinstance(record, Classifier):
+        _check_classifier(record)
+    if isinstance(record, Detector):
+        _check_like(record, detector.skeleton(record.model, len(record.scores)), ())
     if isinstance(record, Prepared) and not isinstance(record.preparation, Preparation):
         raise ValueError("its preparation is not one")
     return record
+
+
+def _check_classifier(clf: Classifier) -> None:
+    (classes,) = clf.priors.shape
+    shapes = [(), (classes,), (3, classes), (3, classes), (), clf.calibration.memberships.shape[:1]]
+    if (
+        not isinstance(clf.densities, Model | Views)
+        or type(clf.background) is not type(clf.densities)
+        or {len(x) for x in jax.tree.leaves(clf.densities)} != {classes}
+        or [x.shape for x in clf.calibration] != shapes
+        or len(clf.names) not in (0, classes)
+    ):
+        raise ValueError("its classifier's parts do not fit together")
 
 
 def _check_like(record: Any, template: Any, stack: tuple[int, ...]) -> None:

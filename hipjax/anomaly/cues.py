@@ -1,0 +1,119 @@
+"""Maps of how surprising each part of an image is, on a grid of cells.
+
+A HIP model has a label for every contrast, so a compact spot or a crack costs it little. The other
+cues are the surprise of small windows under one Gaussian, which has no such excuse.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hipjax import lifting
+from hipjax.batch import Batch, flatten, observed
+from hipjax.filtering import blur
+from hipjax.hip.analysis import analyse
+from hipjax.hip.density import site_log_prob
+from hipjax.hip.model import Model
+from hipjax.numerics import ceil_div, contract, divide, pad_to
+from hipjax.poses import downconvert
+
+CELL = 4
+STEPS, REACH = (1, 3, 8), 2
+"""Windows of `2 * REACH + 1` samples each way, at these spacings in cells."""
+
+
+class Cues(NamedTuple):
+    """What is measured of a batch.
+
+    Attributes:
+        levels: `[N, levels, h, w]`, HIP's surprise on each level, about the image's own mean.
+        totals: `[N, levels]`, that mean, in nats for each value.
+        covered: `[N, levels]`, the share of each level's sites that it is over.
+        shades: `[N, channels, h, w]`, brightness relative to the image's own.
+        counted: `[N, 1, h, w]`, the share of each cell's pixels that count.
+        extent: `[N, 2]`, the images' heights and widths in cells.
+    """
+
+    levels: Array
+    totals: Array
+    covered: Array
+    shades: Array
+    counted: Array
+    extent: Array
+
+
+@jax.jit
+def measure(model: Model, batch: Batch) -> Cues:
+    """For a checked batch on one leading axis."""
+    flat, _ = flatten(batch, model.config.channels)
+    count, _, *size = flat.images.shape
+    grid = tuple(ceil_div(n, CELL) for n in size)
+
+    def on_grid(x: Array, side: int) -> Array:
+        """From a map with a value for each `side` pixels."""
+        if side <= CELL:
+            return downconvert(pad_to(x, tuple(n * CELL // side for n in grid)), CELL // side)
+        return x.repeat(side // CELL, -2).repeat(side // CELL, -1)[..., : grid[0], : grid[1]]
+
+    def mean(x: Array, weights: Array) -> Array:
+        return divide(
+            (x * weights).sum((-2, -1), keepdims=True), weights.sum((-2, -1), keepdims=True)
+        )
+
+    levels, totals, covered = [], [], []
+    sites = site_log_prob(model, batch.images, sizes=batch.sizes, missing=batch.missing)
+    for number, (terms, level) in enumerate(zip(sites, analyse(model, flat).levels, strict=True)):
+        is_data = level.present.all(1, keepdims=True).astype(terms.dtype)
+        surprise = -terms.reshape(is_data.shape) / (3 * model.channels)
+        totals.append(total := mean(surprise, is_data))
+        covered.append(mean(is_data, level.real.astype(terms.dtype)))
+        levels.append(on_grid(is_data * jnp.arcsinh(surprise - total), 2 ** (number + 1)))
+
+    seen = observed(flat)[:, None].astype(model.dtype)
+    centred = seen * (flat.images.astype(model.dtype) - model.offset[None, :, None, None])
+    own, counted = mean(centred, seen), on_grid(seen, 1)
+    gain = abs(own + model.offset[None, :, None, None]) + abs(model.scale)[None, :, None, None]
+    shades = divide(on_grid(seen * (centred - own) / gain, 1), counted)
+    shades = jnp.where(counted > 0, shades, smoothed(shades, counted, 3))
+    sizes = (
+        jnp.broadcast_to(np.array(size, np.int32), (count, 2)) if flat.sizes is None else flat.sizes
+    )
+    extent = ceil_div(sizes, CELL)
+    for axis in (0, 1):
+        shades = lifting.extend(shades, extent[:, axis, None, None, None], 0, 0, axis + 2)
+    means, shares = (jnp.concatenate(x, 1)[..., 0, 0] for x in (totals, covered))
+    return Cues(jnp.concatenate(levels, 1), means, shares, shades, counted, extent)
+
+
+def windows(shades: Array) -> Array:
+    """`[N, steps, values, h, w]`, each window less its mean."""
+    result, (*_, height, width) = [], shades.shape
+    for step in STEPS:
+        margins = [(0, 0), (0, 0), *[(REACH * step,) * 2] * 2]
+        wide = blur(jnp.pad(shades, margins, mode="edge"), 0.45 * step if step > 1 else 0)
+        corners = step * np.indices((2 * REACH + 1,) * 2).reshape(2, -1).T
+        samples = jnp.stack([wide[..., y : y + height, x : x + width] for y, x in corners], 2)
+        result.append(
+            (samples - samples.mean(2, keepdims=True)).reshape(len(shades), -1, height, width)
+        )
+    return jnp.stack(result, 1)
+
+
+def maps(cues: Cues, whitening: Array) -> Array:
+    """`[N, cues, h, w]`: the log of each window's Mahalanobis distance, then HIP's levels."""
+    white = contract("sij,nsjyx->nsiyx", whitening, windows(cues.shades))
+    return jnp.concatenate(
+        [jnp.log((white**2).mean(2) + 0.01), smoothed(cues.levels, cues.counted, 2)], 1
+    )
+
+
+def smoothed(planes: Array, counted: Array, spread: float) -> Array:
+    """A blur of the cells that count. None beyond the edge does, so padding changes nothing."""
+
+    def spread_out(x: Array) -> Array:
+        return blur(jnp.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), spread)[..., 1:-1, 1:-1]
+
+    return divide(spread_out(planes * counted), spread_out(counted))

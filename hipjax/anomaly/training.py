@@ -1,0 +1,143 @@
+"""Learning what is normal."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hipjax import tiles
+from hipjax.anomaly import cues
+from hipjax.anomaly.detector import Detector, hats, score
+from hipjax.batch import Batch
+from hipjax.collate import Canvases, as_singles, canvases_for, collate
+from hipjax.fitting.together import fit_together
+from hipjax.hip.config import Config
+from hipjax.hip.model import Model, at_level
+from hipjax.noise import generator
+from hipjax.numerics import contract
+from hipjax.progress import progress_bar
+
+CONFIG = Config.paper(levels=4, labels=8, scales=2)
+
+STEADYING = 20.0
+"""At each place, what is usual leans on the whole image's by this many cells."""
+
+
+def fit(
+    key: Array,
+    images: Any,
+    *,
+    contamination: float = 0.0,
+    config: Config = CONFIG,
+    progress: bool = True,
+) -> Detector:
+    """Learn from normal images: `[N, H, W]`, `[N, H, W, C]`, or a list of any sizes.
+
+    Each half of the images is also scored by a detector of the other, for `threshold`.
+
+    Args:
+        key: seeds all that is random.
+        images: may be masked.
+        contamination: the share of them that may hold unnoticed defects. That share, the most
+            unusual, is left out. Stating too much raises the true rate of false alarms.
+        config: of the HIP model.
+        progress: whether long work shows a bar on standard error.
+    """
+    if not 0 <= contamination < 0.5:
+        raise ValueError(f"contamination: expected at least 0 and under 0.5, got {contamination}")
+    images, channels = as_singles(key, images, config.channels)
+    if len(images) == 1:
+        images = [x for half in np.array_split(images[0], 2) for x in np.array_split(half, 2, 1)]
+    if min(min(image.shape[:2]) for image in images) < 2 * cues.CELL:
+        raise ValueError("images: expected at least 8 pixels each way, or 16 for a single image")
+    random, config, side = generator(key), config.resolved(channels), tiles.side_for(images)
+    count = min(sum(len(tiles.cut(image, side)) for image in images), tiles.most(side, channels))
+    canvases = canvases_for(images)
+
+    def learned(numbers: np.ndarray) -> Detector:
+        some = [images[number] for number in numbers]
+        pieces = tiles.some(
+            random, [tile for image in some for tile in tiles.cut(image, side)], count
+        )
+        model = at_level(fit_together(key, [pieces], config, side, count, progress=False), 0)
+        return _around(model, some, canvases)
+
+    def held_out(numbers: np.ndarray) -> np.ndarray:
+        scores, order = np.zeros(len(images), np.float32), random.permutation(numbers)
+        for seen, unseen in progress_bar(
+            [(order[::2], order[1::2]), (order[1::2], order[::2])], progress, leave=False
+        ):
+            scores[unseen] = score(learned(seen), [images[n] for n in unseen], canvases=canvases)
+        return scores[numbers]
+
+    numbers = np.arange(len(images))
+    scores, dropped = held_out(numbers), min(round(contamination * len(images)), len(images) - 2)
+    if dropped:
+        numbers = np.sort(np.argsort(scores)[:-dropped])
+        scores = held_out(numbers)
+    return jax.device_put(learned(numbers)._replace(scores=jnp.asarray(scores)))
+
+
+def _around(model: Model, images: list[Any], canvases: Canvases) -> Detector:
+    """The detector whose `model` this is."""
+    batches = collate(Batch(images), model.config.channels, canvases)
+    measured = [(len(indices), cues.measure(model, batch)) for indices, batch in batches]
+
+    def passed(whitening: np.ndarray) -> list[Any]:
+        sums: list[Any] = [0.0, 0.0]
+        totals = []
+        for count, found in measured:
+            *more, own = jax.device_get(_sums(found, whitening))
+            sums = [a + b.astype(float) for a, b in zip(sums, more, strict=True)]
+            totals.append([own[:count], np.asarray(found.covered)[:count]])
+        return [*sums, *np.concatenate(totals, 1)]
+
+    size = (2 * cues.REACH + 1) ** 2 * model.channels
+    products, *_ = passed(np.zeros((len(cues.STEPS), size, size), model.dtype))
+    whitening = np.stack(
+        [
+            _whitening(x, 1e-3 * np.trace(x) / size + 1e-20)
+            for x in products / sum(map(_cells, images))
+        ]
+    )
+    _, (weight, first, second), totals, covered = passed(whitening.astype(model.dtype))
+    first, second = (
+        (x + STEADYING * x.sum((1, 2), keepdims=True) / weight.sum((1, 2), keepdims=True))
+        / (weight + STEADYING)
+        for x in (first, second)
+    )
+    # Few images understate how much images differ, so a little is added to their spread.
+    usual = (covered * totals).sum(0) / np.maximum(covered.sum(0), 1e-9)
+    deviations = covered * (totals - usual)
+    doubt = 0.02**2 + 0.5 * (deviations**2).mean() / len(totals) + 0.02 / len(totals)
+    total_whitening = _whitening(deviations.T @ deviations / len(totals), doubt)
+    fields = (
+        whitening,
+        first,
+        np.sqrt(np.maximum(second - first**2, 0) + 1e-4),
+        usual,
+        total_whitening,
+        np.zeros(0),
+    )
+    return Detector(model, *(jnp.asarray(x.astype(model.dtype)) for x in fields))
+
+
+def _cells(image: Any) -> float:
+    return np.ma.count(image) / np.prod(image.shape[2:]) / cues.CELL**2
+
+
+def _whitening(covariance: np.ndarray, ridge: float) -> np.ndarray:
+    values, vectors = np.linalg.eigh(covariance.astype(float))
+    return vectors.T / np.sqrt(np.maximum(values, 0) + ridge)[:, None]
+
+
+@jax.jit
+def _sums(found: cues.Cues, whitening: Array) -> tuple[Array, Array, Array]:
+    """The windows' products, the cues' moments by place, and each image's totals."""
+    windows, maps = cues.windows(found.shades), cues.maps(found, whitening)
+    products = contract("nsiyx,nsjyx->sij", windows * found.counted[:, None], windows)
+    powers = jnp.stack([jnp.ones_like(maps), maps, maps**2]) * found.counted[None]
+    rows, columns = hats(found)
+    return products, contract("npy,mnkyx,nqx->mkpq", rows, powers, columns), found.totals

@@ -1,0 +1,138 @@
+"""From log-densities to probabilities and memberships that hold on images not trained on."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+ORDINARY = 1.5
+
+
+class Measured(NamedTuple):
+    """What is needed of images to judge them.
+
+    Attributes:
+        log_probs: `[..., classes]`.
+        background, values: `[...]`, the background's log-density, and the number of values.
+        roughness: `[...]`, the log of the mean size of the finest details. It shows up a blank
+            image, whose density a texture with calm parts finds quite usual. 0 for objects.
+    """
+
+    log_probs: Any
+    background: Any
+    values: Any
+    roughness: Any
+
+
+class HeldOut(NamedTuple):
+    """Images measured by densities that had not seen them, and their classes."""
+
+    measured: Measured
+    labels: np.ndarray
+
+
+class Fitted(NamedTuple):
+    """What training either kind of density gives.
+
+    Attributes:
+        least: the lowest temperature to allow.
+        ordinary: see `Calibration`.
+    """
+
+    densities: Any
+    background: Any
+    bias: np.ndarray
+    held_out: HeldOut
+    least: float
+    ordinary: float
+
+
+class Calibration(NamedTuple):
+    """What was measured on held-out images.
+
+    Attributes:
+        heat: an image of `n` values has the temperature `1 + heat * n`. Errors that a model makes
+            about a whole image do not average out, so its evidence should not grow with `n`.
+        bias: `[classes]`, added to the log-densities.
+        usual, spread: `[3, classes]`, of each class's own `_statistics`.
+        ordinary: a log-density within this many spreads of the usual is not held to be atypical.
+        memberships: those of held-out images in their own classes.
+    """
+
+    heat: Array
+    bias: Array
+    usual: Array
+    spread: Array
+    ordinary: Array
+    memberships: Array
+
+
+def logits(calibration: Calibration, measured: Measured) -> Array:
+    """The peak is taken off first, since float32 would lose a bias beside it."""
+    relative = measured.log_probs - jax.lax.stop_gradient(measured.log_probs).max(-1, keepdims=True)
+    temperature = 1 + calibration.heat * measured.values[..., None]
+    return (relative + jnp.broadcast_to(calibration.bias, relative.shape)) / temperature
+
+
+@jax.jit
+def memberships(calibration: Calibration, measured: Measured) -> Array:
+    """A high ratio earns little, so that it cannot outweigh atypicality."""
+    found = _statistics(measured)
+    usual, spread = (jnp.broadcast_to(x, found.shape) for x in calibration[2:4])
+    own, ratio, roughness = jnp.unstack((found - usual) / spread, axis=-2)
+    atypicality = jnp.maximum(jnp.maximum(abs(own), abs(roughness) - 1) - calibration.ordinary, 0)
+    return jnp.where(ratio > 0, jnp.tanh(ratio), ratio) - 2 * atypicality
+
+
+@jax.jit
+def _statistics(measured: Measured) -> Array:
+    """`[..., 3, classes]`: the log-density for each value, it less its rivals', and roughness."""
+    values = jnp.maximum(measured.values, 1)[..., None]
+    own, background = measured.log_probs / values, measured.background[..., None] / values
+    best, second = jnp.split(jax.lax.top_k(own, 2)[0], 2, -1)
+    ratio = own - 0.5 * jnp.where(own == best, second, best) - 0.3 * background
+    return jnp.stack([own, ratio, jnp.broadcast_to(measured.roughness[..., None], own.shape)], -2)
+
+
+def calibrated(held_out: HeldOut, bias: np.ndarray, least: float, ordinary: float) -> Calibration:
+    measured, labels = jax.device_get(held_out)
+    rows, values = np.arange(len(labels)), measured.values
+    own = np.asarray(_statistics(measured), float)[rows, :, labels].T
+    for label in np.unique(labels):  # One badly fitted image must not set its class's range.
+        middle = np.median(mine := own[:, labels == label], 1, keepdims=True)
+        reach = 6 * np.median(abs(mine - middle), 1, keepdims=True)
+        own[:, labels == label] = mine.clip(middle - reach, middle + reach)
+    members = (labels[:, None] == np.arange(len(bias))).astype(float)
+    usual = (own @ members + 1e-6 * own.mean(1, keepdims=True)) / (members.sum(0) + 1e-6)
+    squares, freedom = (own - usual[:, labels]) ** 2 @ members, (members.sum(0) - 1).clip(0)
+    # Each class's spread leans on all classes', and on what chance alone would give.
+    pooled = (squares.sum(1, keepdims=True) + 0.01) / (freedom.sum() + 1)
+    spread = np.sqrt((squares + 4 * pooled) / (freedom + 4) + 1 / values.mean())
+    # An image helped to set its class's usual values, as a new one will not have.
+    stretch = np.sqrt((freedom + 2) / np.maximum(freedom, 1))
+    heat = max(_heat(measured.log_probs + bias, labels, values), (least - 1) / values.mean())
+    fields: Any = heat, bias, usual, spread, ordinary, 0
+    result = Calibration(*(jax.device_put(np.asarray(x, values.dtype)) for x in fields))
+    strict = result._replace(spread=jax.device_put((spread / stretch).astype(values.dtype)))
+    found = np.asarray(memberships(strict, measured))[rows, labels]
+    return result._replace(memberships=jax.device_put(found))
+
+
+def _heat(scores: np.ndarray, labels: np.ndarray, values: np.ndarray) -> float:
+    """The one of least cross-entropy. A perfect record of `N` counts as `N + 1` out of `N + 2`."""
+    weights = 1 / np.bincount(labels)[labels]
+    scores = scores.astype(float) - scores.max(1, keepdims=True)
+    rows, rivals = np.arange(len(labels)), scores.copy()
+    rivals[rows, labels] = -np.inf
+    doubt = 1 / (len(labels) + 2)
+    targets = (1 - doubt) * scores[rows, labels] + doubt * rivals.max(1)
+
+    def loss(heat: float) -> float:
+        temperatures = 1 + heat * values
+        totals = np.log(np.exp(scores / temperatures[:, None]).sum(1))
+        # One wild image must not flatten all probabilities.
+        return float(weights @ np.minimum(totals - targets / temperatures, 12))
+
+    return min(np.geomspace(1e-6, 1e2, 100), key=loss)

@@ -1,0 +1,194 @@
+"""`hipjax classify fit`, `predict` and `detect`."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option, Typer
+
+import hipjax as hj
+from hipjax.cli import inputs, runtime, say, tables
+from hipjax.cli import options as o
+from hipjax.limits import MAX_PIXELS
+
+app = Typer(help="Learn classes from a few images each, and recognise them.", rich_markup_mode=None)
+
+ClassifierFile = Annotated[str, Argument(metavar="MODEL", help="What `classify fit` wrote.")]
+Reject = Annotated[
+    float | None, Option(help="Reject the unknown, at the cost of this share of the known: 0.05.")
+]
+
+
+@app.command()
+def fit(
+    folder: Annotated[Path, Argument(help="It holds one subfolder for each class.")],
+    output: o.Output,
+    any_orientation: Annotated[
+        bool, Option("--any-orientation", help="Images may be turned by any angle, or flipped.")
+    ] = False,
+    kind: Annotated[
+        Literal["objects", "textures"] | None, Option(help="By default, judged from the images.")
+    ] = None,
+    crop: o.Crop = None,
+    magnitude: o.Magnitude = None,
+    gain: o.Gain = False,
+    grey: o.Grey = False,
+    eight_bit: o.EightBit = False,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    seed: o.Seed = 0,
+    force: o.Force = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Train a classifier."""
+    runtime.check_output(output, force)
+    steps = {"crop": crop, "magnitude": magnitude, "gain": gain, "grey": grey}
+    reading = {"eight_bit": eight_bit, "pages": pages, "no_data": no_data, "max_pixels": max_pixels}
+    images, labels, names, files = hj.io.read_classes(
+        folder, **steps, **reading, progress=not quiet
+    )
+    if len(names) < 2:
+        raise ValueError(f"expected two or more subfolders in {folder}, one for each class")
+    key = runtime.start(seed)
+    clf = hj.classify.fit(
+        key, images, labels, any_orientation, kind=kind, names=names, progress=not quiet
+    )
+    hj.save(output, hj.io.Prepared(clf, files.preparation))
+    if not quiet:
+        say(f"wrote {output}: {len(names)} classes of {clf.kind}, from {len(images)} images")
+
+
+@app.command()
+def predict(
+    model_file: ClassifierFile,
+    places: o.Inputs,
+    reject: Reject = None,
+    overlays: o.Overlays = None,
+    report: Annotated[
+        Path | None,
+        Option(help="Draw ROC curves and a confusion matrix. Folder names give the true classes."),
+    ] = None,
+    as_csv: o.Csv = False,
+    as_json: o.Json = False,
+    grey: o.Grey = False,
+    eight_bit: o.EightBit = False,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    force: o.Force = False,
+    quiet: o.Quiet = False,
+) -> int:
+    """Print each file's most probable class."""
+    import jax
+    import numpy as np
+
+    from hipjax.collate import ThriftyCanvases
+
+    show, canvases = tables.printer(as_csv, as_json), ThriftyCanvases()
+    if report is not None:
+        runtime.check_output(report, force)
+    clf, names, files = opened(model_file, places, max_pixels, grey=grey, eight_bit=eight_bit)
+    pictures = runtime.Overlays(overlays, files.paths, force)
+
+    def check(image: Any) -> None:
+        if isinstance(clf.densities, hj.views.Views):
+            hj.views.model.checked(clf.densities.frame, image)
+
+    def verdicts(images: list[Any]) -> Any:
+        # Objects go in batches of a power of two, of which there are few to compile.
+        spare = 2 ** (len(images) - 1).bit_length() - len(images) if clf.kind == "objects" else 0
+        found = hj.classify.predict(clf, images + images[:1] * spare, reject, canvases=canvases)
+        return zip(*jax.device_get(found), strict=True)
+
+    reader, records, seen = inputs.Reader(files, quiet, check), [], []
+    columns = ["file", "frame", "class", "probability", "membership", "rejected"]
+    for path, frames, answers in reader.answers(verdicts):
+        for number, (label, log_proba, membership) in enumerate(answers):
+            best = int(log_proba.argmax())
+            values = names[best], float(np.exp(log_proba[best])), float(membership[best])
+            records.append(
+                dict(zip(columns, (path, number, *values, bool(label < 0)), strict=True))
+            )
+            truth = next(
+                (names.index(n) for n in reversed(path.absolute().parts[:-1]) if n in names), -1
+            )
+            seen.append((truth, label, membership))
+            if overlays is not None:
+                evidence = hj.classify.evidence(clf, frames[number])[..., best]
+                title = f"evidence for {names[best]}"
+                pictures.save(path, number, hj.plot.heat_map(frames[number], evidence, title=title))
+    show(columns, records)
+    if report is not None and seen:
+        runtime.save_figure(report, _report(names, *map(np.array, zip(*seen, strict=True))))
+    return reader.status
+
+
+def _report(names: list[str], truth: Any, labels: Any, memberships: Any) -> Any:
+    from hipjax.plot.panels import Figure
+
+    if (truth < 0).all():
+        raise ValueError("--report: no file is in a folder that is named after a class")
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    left, right = figure.subfigures(1, 2, squeeze=False).ravel()
+    hj.plot.confusion(truth[truth >= 0], labels[truth >= 0], names, figure=left)
+    drawn = [c for c in range(len(names)) if 0 < (truth == c).mean() < 1][:12]
+    hj.plot.roc({names[c]: (truth == c, memberships[:, c]) for c in drawn}, figure=right)
+    return figure
+
+
+@app.command()
+def detect(
+    model_file: ClassifierFile,
+    places: o.Inputs,
+    ignore: Annotated[
+        list[str] | None, Option(help="A class not to report, such as clutter.")
+    ] = None,
+    probability: Annotated[float, Option(min=0, max=1, help="The least that is reported.")] = 0.5,
+    reject: Reject = 0.02,
+    overlays: o.Overlays = None,
+    as_csv: o.Csv = False,
+    as_json: o.Json = False,
+    grey: o.Grey = False,
+    eight_bit: o.EightBit = False,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    force: o.Force = False,
+    quiet: o.Quiet = False,
+) -> int:
+    """Slide a classifier over scenes, and print boxes. x and y are those of the top left corner."""
+    show = tables.printer(as_csv, as_json)
+    clf, names, files = opened(model_file, places, max_pixels, grey=grey, eight_bit=eight_bit)
+    if unknown := set(ignore or ()) - set(names):
+        raise ValueError(f"--ignore: expected some of {names}, got {sorted(unknown)}")
+    # Training saw one chip at a time, so gain and magnitude are applied to each window.
+    steps = files.preparation
+    each = hj.io.Preparation(magnitude=steps.magnitude, gain=steps.gain)
+    whole = dataclasses.replace(steps, crop=None, magnitude=None, gain=False)
+    options: dict[str, Any] = {
+        "ignore": [names.index(name) for name in ignore or ()],
+        "least_probability": probability,
+        "false_rejection": reject,
+        "size": steps.crop and (steps.crop, steps.crop),
+        "prepare": each if each.changes_units else None,
+    }
+    reader = inputs.Reader(dataclasses.replace(files, preparation=whole), quiet)
+    pictures, records = runtime.Overlays(overlays, files.paths, force), []
+    columns = ["file", "frame", "x", "y", "width", "height", "class", "probability", "membership"]
+    for path, number, scene, found in reader.each(lambda x: hj.classify.detect(clf, x, **options)):
+        for y, x, height, width, label, *rest in zip(*(f.tolist() for f in found), strict=True):
+            values = path, number, x, y, width, height, names[label], *rest
+            records.append(dict(zip(columns, values, strict=True)))
+        if overlays is not None:
+            pictures.save(path, number, hj.plot.detections(scene, found, names))
+    show(columns, records)
+    return reader.status
+
+
+def opened(
+    model_file: str, places: list[Path], max_pixels: int, **given: Any
+) -> tuple[hj.classify.Classifier, list[str], hj.io.Files]:
+    """A classifier, its classes' names, and the files as it needs them."""
+    runtime.start()
+    clf, preparation = inputs.load(model_file, hj.classify.Classifier)
+    files = inputs.files_for(preparation, places, max_pixels, bands=clf.channels or 1, **given)
+    return clf, list(clf.names or map(str, range(len(clf.priors)))), files

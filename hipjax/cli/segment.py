@@ -1,0 +1,99 @@
+"""`hipjax segment`."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import hipjax as hj
+from hipjax.cli import classify, inputs, runtime, tables
+from hipjax.cli import options as o
+from hipjax.limits import MAX_PIXELS
+
+
+def segment(
+    places: o.Inputs,
+    output: Annotated[Path, Option("--output", "-o", help="A folder for label maps and overlays.")],
+    model: Annotated[
+        str | None, Option(help="A classifier of textures, from `classify fit`.")
+    ] = None,
+    scribbles: Annotated[
+        Path | None,
+        Option(help="Strokes on the first image, a colour a class, on a plain or clear ground."),
+    ] = None,
+    regions: Annotated[
+        int | None, Option(help="Find this many textures, with no training.")
+    ] = None,
+    as_csv: o.Csv = False,
+    as_json: o.Json = False,
+    grey: o.Grey = False,
+    eight_bit: o.EightBit = False,
+    pages: o.Pages = None,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    seed: o.Seed = 0,
+    force: o.Force = False,
+    quiet: o.Quiet = False,
+) -> int:
+    """Label each pixel by its texture, and print each label's share.
+
+    Give one of --model, --scribbles and --regions. A label map is a PNG of the labels.
+    """
+    import numpy as np
+
+    if sum(x is not None for x in (model, scribbles, regions)) != 1:
+        raise ValueError("choose one of --model, --scribbles and --regions")
+    show, key = tables.printer(as_csv, as_json), runtime.start(seed)
+    given: dict[str, Any] = {"grey": grey, "eight_bit": eight_bit, "pages": pages}
+    if model is not None:
+        clf, names, files = classify.opened(model, places, max_pixels, **given)
+        files = dataclasses.replace(
+            files, preparation=dataclasses.replace(files.preparation, crop=None)
+        )
+    else:
+        files = hj.io.open_folder(*places, max_pixels=max_pixels, **given)
+        names = list(map(str, range(regions or 0)))
+    pictures = runtime.Overlays(output, files.paths, force)
+    maps = runtime.Overlays(output, files.paths, force, "labels")
+    if scribbles is not None:
+        strokes, names = _strokes(hj.io.read(scribbles))
+        first = next(files.frames(files.paths[0]))
+        clf = hj.segment.from_scribbles(key, first, strokes, progress=not quiet)
+
+    def labelled(image: Any) -> np.ndarray:
+        if regions is not None:
+            return np.asarray(hj.segment.unsupervised(key, image, regions))
+        return np.asarray(hj.segment.label_map(clf, image))
+
+    reader, records = inputs.Reader(files, quiet), []
+    columns = ["file", "frame", "label", "class", "share"]
+    for path, number, image, labels in reader.each(labelled):
+        dtype = np.min_scalar_type(len(names))
+        hj.io.write(maps.target(path, number), np.ma.masked_less(labels, 0), dtype=dtype)
+        pictures.save(path, number, hj.plot.regions(image, labels, names))
+        for label, count in zip(*np.unique(labels[labels >= 0], return_counts=True), strict=True):
+            values = path, number, int(label), names[label], float(count / (labels >= 0).sum())
+            records.append(dict(zip(columns, values, strict=True)))
+    show(columns, records)
+    return reader.status
+
+
+def _strokes(picture: Any) -> tuple[Any, list[str]]:
+    """Labels and their colours' names. The ground is what is clear, or the commonest colour."""
+    import numpy as np
+
+    pixels = np.ma.atleast_3d(picture)
+    drawn = ~np.ma.getmaskarray(pixels).any(-1)
+    colours, which, counts = np.unique(
+        pixels.filled(0)[drawn], axis=0, return_inverse=True, return_counts=True
+    )
+    is_class = np.arange(len(counts)) != (counts.argmax() if drawn.all() else -1)
+    # A soft brush leaves a few pixels of many blended colours.
+    is_class &= counts >= 0.03 * counts[is_class].max(initial=0)
+    if not 2 <= is_class.sum() <= 32:
+        raise ValueError(f"--scribbles: expected strokes of 2 to 32 colours, got {is_class.sum()}")
+    strokes = np.full(drawn.shape, -1)
+    strokes[drawn] = np.where(is_class, np.cumsum(is_class) - 1, -1)[which.ravel()]
+    return strokes, [" ".join(map(str, colour)) for colour in colours[is_class].tolist()]
