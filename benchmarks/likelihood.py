@@ -95,14 +95,13 @@ def ablation(bsds):
 def few(bsds):
     """Crops of ten `train` images teach; crops of 50 others score."""
     crops = np.stack([image[100:228, 100:228] for image in read(bsds / "train")])
-    print("| ten of | Config.paper() | Config() | its Gaussians | fit, s |\n|---|---|---|---|---|")
+    print("| ten of | Config.paper() | Config() | its Gaussians |\n|---|---|---|---|")
     for side in (32, 64, 128):
         paper, _ = hj.fit(KEY, crops[:10, :side, :side], hj.Config.paper())
-        start = time.perf_counter()
         model, _ = hj.fit(KEY, crops[:10, :side, :side])
-        seconds, used = time.perf_counter() - start, np.asarray(model.active.sum(1), int).tolist()
+        used = np.asarray(model.active.sum(1), int).tolist()
         scores = " | ".join(f"{bits(m, crops[150:]).mean():.3f}" for m in (paper, model))
-        print(f"| {side} x {side} | {scores} | {used} | {seconds:.0f} |")
+        print(f"| {side} x {side} | {scores} | {used} |")
 
 
 PARTS = {

@@ -139,6 +139,10 @@ def cbcl(data, rng):
         print(f"{name} {roc_auc_score(truth, log_ratio(mix, asked)):.3f}")
     usual = fit(sets["train_faces"])[0]
     print(f"all defaults, so 10 x 10 {roc_auc_score(truth, log_ratio(usual, asked)):.3f}")
+    # The data's description says that its test faces are cropped more tightly.
+    larger = Poses(range(-2, 3), range(-2, 3), (1, 1.15, 1.3), (-10, 0, 10))
+    mix = fit(sets["train_faces"], 16, (15, 15), backgrounds["natural"], poses=larger)[0]
+    print(f"natural, scales 1 to 1.3 {roc_auc_score(truth, log_ratio(mix, asked)):.3f}")
     naive = fit(sets["train_faces"], 16, (15, 15), law="naive")[0]
     print(f"no null term {roc_auc_score(truth, log_ratio(naive, asked)):.3f}")
 

@@ -123,8 +123,11 @@ def grid_shape(
 
 def as_array(images: Any) -> Any:
     """A NumPy or JAX array of real numbers."""
-    if np.ma.is_masked(images):
+    listed = images if isinstance(images, list | tuple) else [images]
+    if any(map(np.ma.is_masked, listed)):
         raise ValueError("images: this function cannot leave out masked pixels. Fill them first.")
+    if len(sizes := set(map(np.shape, listed))) > 1:
+        raise ValueError(f"images: this function needs one size, got {sorted(sizes)[:3]}")
     array = images if isinstance(images, jax.Array) else np.asarray(images)
     if not (is_integer(array) or jnp.issubdtype(array.dtype, jnp.floating)):
         raise TypeError(

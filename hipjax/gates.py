@@ -18,6 +18,8 @@ LEAST_ENERGY = 1e-4
 MAX_LOG_SPREAD = 4.0
 """A head changes a log-spread by at most this, however strange the context."""
 
+CONTRAST_SLOPE = 0.9
+
 PRECISION, FEW_SITES = 50.0, 20_000.0
 """The network's weights have a zero-mean Gaussian prior. It tightens on levels with few sites."""
 
@@ -104,6 +106,15 @@ def randomised(key: Array, gates: Gates) -> Gates:
         own = jax.random.fold_in(key, index)
         hidden.append(Layer(jax.random.uniform(own, weight.shape, bias.dtype, -bound, bound), bias))
     return gates._replace(hidden=tuple(hidden))
+
+
+def following_contrast(gates: Gates) -> Gates:
+    """Closed gates, but with all spreads following the context's contrast, as in most images.
+
+    A model that EM fits to a few calm images is otherwise far too sure of itself on busier ones.
+    """
+    slope = jnp.full_like(gates.spreads.slope, CONTRAST_SLOPE)
+    return gates._replace(spreads=gates.spreads._replace(slope=slope))
 
 
 def evaluate(gates: Gates, context: Float[Array, "context sites"]) -> Verdict:

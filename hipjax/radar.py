@@ -6,12 +6,13 @@
 ((64, 64), 1.0)
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 
-def centre_crop(images: Any, size: int | tuple[int, int]) -> Any:
+def centre_crop(images: Any, size: int | Sequence[int]) -> Any:
     """The central `size` pixels. Of an odd margin, the larger part is at the bottom or right."""
-    height, width = size if isinstance(size, tuple) else (size, size)
+    height, width = size if isinstance(size, Sequence) else (size, size)
     *_, rows, columns = images.shape
     if not (0 < height <= rows and 0 < width <= columns):
         raise ValueError(f"size: cannot crop {height} x {width} from {rows} x {columns} pixels")

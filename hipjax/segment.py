@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from hipjax import classify, tiles
-from hipjax.batch import Batch, check, flatten, grid_shape, observed
+from hipjax.batch import Batch, check, flatten, grid_shape, observed, refuse_non_finite
 from hipjax.classify.classifier import Classifier, check_classifier
-from hipjax.classify.textures import CONFIG
+from hipjax.classify.textures import usual_config
 from hipjax.collate import as_singles
 from hipjax.filtering import blur
 from hipjax.fitting.together import fit_together
@@ -53,9 +53,9 @@ def label_map(clf: Classifier, image: Any, *, smoothing: float = 12.0) -> Array:
         )
     if not 0 < smoothing <= 256:
         raise ValueError(f"smoothing: expected more than 0 and at most 256, got {smoothing}")
-    return _label_map(
-        clf.densities, clf.priors, check(Batch(image), clf.channels), float(smoothing)
-    )
+    batch = check(Batch(image), clf.channels)
+    refuse_non_finite(batch, clf.channels, range(batch.images.size))
+    return _label_map(clf.densities, clf.priors, batch, float(smoothing))
 
 
 @functools.partial(jax.jit, static_argnames="smoothing")
@@ -86,12 +86,12 @@ def _label_map(models: Model, priors: Array, batch: Batch, smoothing: float) -> 
     logits = jax.image.resize(
         jnp.maximum(logits, -1e9), (*logits.shape[:2], CELL * grid[0], CELL * grid[1]), "linear"
     )
-    labels = logits.argmax(0)[:, : shape[-2], : shape[-1]]
+    labels = jnp.where(jnp.isnan(logits).any(0), -1, logits.argmax(0))[:, : shape[-2], : shape[-1]]
     return jnp.where(observed(flatten(batch, models.config.channels)[0]), labels, -1).reshape(shape)
 
 
 def from_scribbles(
-    key: Array, image: Any, scribbles: Any, *, config: Config = CONFIG, progress: bool = True
+    key: Array, image: Any, scribbles: Any, *, config: Config | None = None, progress: bool = True
 ) -> Classifier:
     """A classifier for `label_map`, from strokes on one image.
 
@@ -110,12 +110,13 @@ def from_scribbles(
         absent = np.flatnonzero(present != np.arange(len(present)))[0]
         raise ValueError(f"scribbles: class {absent} has no strokes")
     strokes = np.stack([_near(scribbles == label, SCRIBBLE_REACH) for label in present])
-    regions = _grown(key, image, config, strokes, strokes, rounds=2)[0]
+    # Strokes are too narrow to teach the coarser levels.
+    regions = _grown(key, image, usual_config(0).resolved(config.channels), strokes, strokes, 2)[0]
     images = [_only(image, region) for region in regions]
     return classify.fit(key, images, present, config=config, progress=progress)
 
 
-def unsupervised(key: Array, image: Any, regions: int, *, config: Config = CONFIG) -> Array:
+def unsupervised(key: Array, image: Any, regions: int, *, config: Config | None = None) -> Array:
     """Split one image into this many textures: integers `[H, W]`, or -1 where it is masked.
 
     Places are first clustered by the labels that one model of the whole image gives them. Each
@@ -139,9 +140,10 @@ def unsupervised(key: Array, image: Any, regions: int, *, config: Config = CONFI
     return _grown(key, image, config, start, np.zeros_like(start), ROUNDS)[1]
 
 
-def _one(key: Array, image: Any, config: Config) -> tuple[Any, Config]:
+def _one(key: Array, image: Any, config: Config | None) -> tuple[Any, Config]:
     if np.ndim(image) not in (2, 3) or min(np.shape(image)[:2]) < 16:
         raise ValueError(f"image: expected one image of at least 16 x 16, got {np.shape(image)}")
+    config = config or usual_config(len(image) * np.shape(image)[1] / 4)
     (image,), channels = as_singles(key, [image], config.channels)
     return image, config.resolved(channels)
 

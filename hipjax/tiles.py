@@ -16,6 +16,11 @@ def most(side: int, channels: int | None) -> int:
     return max(MOST_VALUES // (side**2 * (channels or 1)), 2)
 
 
+def levels_for(pixels: float, sites: int) -> int:
+    """The most levels, up to four, at which this many pixels still give the top one `sites`."""
+    return max([1, *(levels for levels in range(2, 5) if pixels / 4**levels >= sites)])
+
+
 def some(random: np.random.Generator, tiles: Sequence[Any], count: int) -> list[Any]:
     """At most `count`, chosen at random but kept in order."""
     return [tiles[index] for index in np.sort(random.permutation(len(tiles))[:count])]

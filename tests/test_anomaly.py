@@ -50,7 +50,7 @@ def test_unnoticed_defects_are_left_out(key):
     found = [
         (anomaly.score(x, blemished(NEW)) > anomaly.threshold(x)).mean() for x in (naive, wary)
     ]
-    assert found[1] > max(found[0], 0.9)
+    assert found[1] > max(found[0] + 0.2, 0.75)
 
 
 def test_padding_masks_vmap_and_files(det, tmp_path):
@@ -70,3 +70,16 @@ def test_commands(hipjax):
     assert [r["unusual"] for r in records] == [False, True]
     np.testing.assert_allclose([records[1]["y"], records[1]["x"]], (26, 42), atol=10)
     assert len(list(Path("o").iterdir())) == 2
+
+
+def test_nan_is_never_normal(det):
+    assert anomaly.score(det, np.where(blemished(NEW) > 254, np.nan, NEW)).min() == np.inf
+
+
+def test_a_dozen_small_images_give_a_useful_threshold(key, rng):
+    images = rng.normal(120, 8, (76, 32, 32)).astype(np.float32)
+    det, new = anomaly.fit(key, images[:12]), images[12:]
+    limit = anomaly.threshold(det, 0.1)
+    assert (anomaly.score(det, new) > limit).mean() < 0.3
+    new[:, 12:16, 16:20] += 30
+    assert (anomaly.score(det, new) > limit).mean() > 0.9

@@ -171,3 +171,18 @@ def test_commands(hipjax, rng):
     )
     assert "classifier of objects" in hipjax("inspect", "c.npz", "-o", "c.png")[1]
     assert "kind='textures'" in hipjax("segment", "scene.png", "--model", "c.npz", "-o", "s")[2]
+
+
+def test_what_would_mislead_is_refused(case, hipjax, key):
+    clf, asked, _ = case
+    hj.save("bare.npz", clf)
+    fill(Path(), [asked[0].astype(np.uint16) * 257], ["deep.png"])
+    assert "other units" in hipjax("classify", "predict", "bare.npz", "deep.png")[2]
+    if clf.kind == "textures":
+        with pytest.raises(ValueError, match="holds NaN"):
+            hj.segment.label_map(clf, np.where(asked[0] > 120, np.nan, asked[0]))
+        return
+    with pytest.raises(ValueError, match="masked pixels"):
+        classify.log_proba(clf, [np.ma.masked_greater(asked[0], 120)])
+    with pytest.raises(ValueError, match="one image a class"):
+        classify.threshold(classify.fit(key, asked[:3], [0, 1, 2], kind="objects"))

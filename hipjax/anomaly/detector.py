@@ -117,7 +117,10 @@ def _combined(det: Detector, batch: Batch, found: cues.Cues) -> tuple[Array, Arr
     )
     local += 2 * jnp.maximum(jnp.sqrt((white**2).sum(1) + 1e-9) - ORDINARY, 0)[:, None, None]
 
-    seen = observed(flatten(batch, det.model.config.channels)[0])
+    flat, _ = flatten(batch, det.model.config.channels)
+    # NaN, or a value so large that it overflows, is as unusual as can be.
+    is_sound = jnp.isfinite(flat.images).all((1, 2, 3)) & jnp.isfinite(local).all((1, 2))
+    seen, local = observed(flat), jnp.where(is_sound[:, None, None], local, jnp.inf)
     pixels = local.repeat(cues.CELL, 1).repeat(cues.CELL, 2)[:, : seen.shape[1], : seen.shape[2]]
     shape = grid_shape(batch.images.shape, det.model.config.channels)
     peaks = jnp.where(seen, pixels, -jnp.inf).max((1, 2))

@@ -19,8 +19,6 @@ from hipjax.noise import generator
 from hipjax.numerics import contract
 from hipjax.progress import progress_bar
 
-CONFIG = Config.paper(levels=4, labels=8, scales=2)
-
 STEADYING = 20.0
 """At each place, what is usual leans on the whole image's by this many cells."""
 
@@ -30,28 +28,30 @@ def fit(
     images: Any,
     *,
     contamination: float = 0.0,
-    config: Config = CONFIG,
+    config: Config | None = None,
     progress: bool = True,
 ) -> Detector:
     """Learn from normal images: `[N, H, W]`, `[N, H, W, C]`, or a list of any sizes.
 
-    Each half of the images is also scored by a detector of the other, for `threshold`.
+    Each image is also scored by a detector that has not seen it, for `threshold`.
 
     Args:
         key: seeds all that is random.
         images: may be masked.
         contamination: the share of them that may hold unnoticed defects. That share, the most
             unusual, is left out. Stating too much raises the true rate of false alarms.
-        config: of the HIP model.
+        config: of the HIP model. By default a small one, with fewer levels for less data.
         progress: whether long work shows a bar on standard error.
     """
     if not 0 <= contamination < 0.5:
         raise ValueError(f"contamination: expected at least 0 and under 0.5, got {contamination}")
-    images, channels = as_singles(key, images, config.channels)
+    images, channels = as_singles(key, images, None if config is None else config.channels)
     if len(images) == 1:
         images = [x for half in np.array_split(images[0], 2) for x in np.array_split(half, 2, 1)]
     if min(min(image.shape[:2]) for image in images) < 2 * cues.CELL:
         raise ValueError("images: expected at least 8 pixels each way, or 16 for a single image")
+    levels = tiles.levels_for(sum(map(_cells, images)) * cues.CELL**2, sites=500)
+    config = config or Config.paper(levels, labels=8, scales=2)
     random, config, side = generator(key), config.resolved(channels), tiles.side_for(images)
     count = min(sum(len(tiles.cut(image, side)) for image in images), tiles.most(side, channels))
     canvases = canvases_for(images)
@@ -66,9 +66,10 @@ def fit(
 
     def held_out(numbers: np.ndarray) -> np.ndarray:
         scores, order = np.zeros(len(images), np.float32), random.permutation(numbers)
-        for seen, unseen in progress_bar(
-            [(order[::2], order[1::2]), (order[1::2], order[::2])], progress, leave=False
-        ):
+        # With few images, a detector of half of them would be much worse than that of all.
+        folds = np.array_split(order, min(max(96 // len(order), 2), len(order), 8))
+        for unseen in progress_bar(folds, progress, unit="fold", leave=False):
+            seen = np.setdiff1d(order, unseen)
             scores[unseen] = score(learned(seen), [images[n] for n in unseen], canvases=canvases)
         return scores[numbers]
 
@@ -96,12 +97,11 @@ def _around(model: Model, images: list[Any], canvases: Canvases) -> Detector:
 
     size = (2 * cues.REACH + 1) ** 2 * model.channels
     products, *_ = passed(np.zeros((len(cues.STEPS), size, size), model.dtype))
-    whitening = np.stack(
-        [
-            _whitening(x, 1e-3 * np.trace(x) / size + 1e-20)
-            for x in products / sum(map(_cells, images))
-        ]
-    )
+    # Windows at a wide spacing overlap, so there are few to learn their covariance from.
+    cells = sum(map(_cells, images))
+    ridges = [1e-3 + 5 * step**2 / cells for step in cues.STEPS]
+    pairs = zip(products / cells, ridges, strict=True)
+    whitening = np.stack([_whitening(x, ridge * np.trace(x) / size + 1e-20) for x, ridge in pairs])
     _, (weight, first, second), totals, covered = passed(whitening.astype(model.dtype))
     first, second = (
         (x + STEADYING * x.sum((1, 2), keepdims=True) / weight.sum((1, 2), keepdims=True))

@@ -39,6 +39,8 @@ class Fitted(NamedTuple):
     Attributes:
         least: the lowest temperature to allow.
         ordinary: see `Calibration`.
+        boldness: how far, from 0 to 1, to lower the temperature towards the one that would be
+            right if each held-out image had been classified correctly.
     """
 
     densities: Any
@@ -47,6 +49,7 @@ class Fitted(NamedTuple):
     held_out: HeldOut
     least: float
     ordinary: float
+    boldness: float = 0.0
 
 
 class Calibration(NamedTuple):
@@ -96,7 +99,8 @@ def _statistics(measured: Measured) -> Array:
     return jnp.stack([own, ratio, jnp.broadcast_to(measured.roughness[..., None], own.shape)], -2)
 
 
-def calibrated(held_out: HeldOut, bias: np.ndarray, least: float, ordinary: float) -> Calibration:
+def calibrated(fitted: Fitted) -> Calibration:
+    *_, bias, held_out, least, ordinary, boldness = fitted
     measured, labels = jax.device_get(held_out)
     rows, values = np.arange(len(labels)), measured.values
     own = np.asarray(_statistics(measured), float)[rows, :, labels].T
@@ -112,7 +116,9 @@ def calibrated(held_out: HeldOut, bias: np.ndarray, least: float, ordinary: floa
     spread = np.sqrt((squares + 4 * pooled) / (freedom + 4) + 1 / values.mean())
     # An image helped to set its class's usual values, as a new one will not have.
     stretch = np.sqrt((freedom + 2) / np.maximum(freedom, 1))
-    heat = max(_heat(measured.log_probs + bias, labels, values), (least - 1) / values.mean())
+    scores = measured.log_probs + bias
+    cautious, bold = (_heat(scores, truth, values) for truth in (labels, scores.argmax(1)))
+    heat = max(cautious ** (1 - boldness) * bold**boldness, (least - 1) / values.mean())
     fields: Any = heat, bias, usual, spread, ordinary, 0
     result = Calibration(*(jax.device_put(np.asarray(x, values.dtype)) for x in fields))
     strict = result._replace(spread=jax.device_put((spread / stretch).astype(values.dtype)))

@@ -89,6 +89,11 @@ def membership(clf: Classifier, images: Images) -> Array:
 
 def threshold(clf: Classifier, false_rejection: float = 0.05) -> float:
     """The membership below which this share of a known class's images fall."""
+    if not len(clf.calibration.memberships):
+        raise ValueError(
+            "clf: with one image a class, it is not known how new ones vary, so none can be "
+            "rejected. Train on more, use `classify.calibrate`, or turn rejection off (--reject 0)."
+        )
     return -thresholds.exceeded_at(
         -np.asarray(clf.calibration.memberships), false_rejection, "false_rejection"
     )

@@ -92,10 +92,13 @@ def fit(
     owners, angles = _choose_views(generator(key), frame, labels, recipe.terms)
     seeds = _seeds(frame, _units(frame, images), planes, owners, angles, float(is_tuned))
     free, judges = _start(seeds, recipe), np.arange(len(labels))
+    if counts.max() > 1:  # A class's only image cannot be held out.
+        judges = judges[counts[labels] > 1]
     if is_tuned:
         # Where there are enough, every eighth image of a class is kept from tuning, to calibrate.
         kept_back = np.concatenate([np.flatnonzero(labels == c)[::8] for c in range(len(counts))])
-        judges, pupils = (kept_back, np.delete(judges, kept_back)) if is_ample else (judges, judges)
+        judges = kept_back if is_ample else judges
+        pupils = np.delete(np.arange(len(labels)), kept_back if is_ample else [])
         state, data = (free, _optimiser(1).init(free)), (frame, seeds, planes, labels, pupils)
         (free, _), _ = train([_Tuning(key, recipe)], state, data, None, progress=progress)
     views, background, scores = _finish(frame, seeds, free, planes, judges)
@@ -103,10 +106,10 @@ def fit(
     held_out = HeldOut(scores, labels[judges])
     # Images that were tuned on would call for too low a temperature.
     least = temperature if is_tuned and not is_ample else 1.0
-    # With few images, a held-out one lacks its nearest view, and fits worse than a new one will.
-    ordinary = ORDINARY if is_ample else 2 * ORDINARY
-    bias = temperature * np.asarray(free["bias"])
-    return Fitted(views, background, bias, held_out, least, ordinary)
+    # Where a few images were chosen to span the views, a held-out one lacks its nearest view and
+    # fares far worse than a new one will. A third of the way costs little if they were not.
+    bias, boldness = temperature * np.asarray(free["bias"]), 0.0 if is_tuned else 1 / 3
+    return Fitted(views, background, bias, held_out, least, 2 * ORDINARY, boldness)
 
 
 def _units(frame: Frame, images: np.ndarray) -> Units:

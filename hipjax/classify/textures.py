@@ -20,11 +20,13 @@ from hipjax.hip.model import Model, at_level
 from hipjax.noise import generator
 from hipjax.numerics import divide
 
-CONFIG = Config.paper(levels=4, labels=4, scales=2)
-"""Richer models describe a class's own images better, and tell new ones apart no better."""
-
 JUDGED_VALUES = 2**27
 """The most values that calibration scores, counted once for each class."""
+
+
+def usual_config(pixels: float) -> Config:
+    """For classes of this many pixels. Richer models tell new images apart no better."""
+    return Config.paper(tiles.levels_for(pixels, sites=100), labels=4, scales=2)
 
 
 def fit(

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from hipjax.classify import objects, textures
-from hipjax.classify.calibration import ORDINARY, HeldOut, calibrated
+from hipjax.classify.calibration import ORDINARY, Fitted, HeldOut, calibrated
 from hipjax.classify.classifier import Classifier, checked_priors, measure
 from hipjax.collate import as_singles
 from hipjax.hip.config import Config
@@ -58,7 +58,7 @@ def fit(
         )
     sizes = sorted({image.shape[:2] for image in images})
     are_alike = len(sizes) == 1 and not any(map(np.ma.is_masked, images))
-    if kind is None and config is None and _have_layout(images, labels):
+    if kind is None and config is None and _have_layout(images, labels, any_orientation):
         kind = "objects"
     if kind == "objects":
         if not are_alike:
@@ -70,10 +70,13 @@ def fit(
     else:
         if any_orientation:
             images, labels = _turned(images), np.repeat(labels, 8)
-        config = (config or textures.CONFIG).resolved(channels)
+        pixels = np.bincount(labels, [np.ma.count(image) / (channels or 1) for image in images])
+        config = (config or textures.usual_config(np.median(pixels))).resolved(channels)
         fitted = textures.fit(key, images, labels, config, progress)
-    calibration = calibrated(fitted.held_out, fitted.bias, fitted.least, fitted.ordinary)
-    return Classifier(*fitted[:2], jax.device_put(priors), calibration, tuple(map(str, names)))
+    calibration, names = calibrated(fitted), tuple(map(str, names))
+    if kind == "objects" and len(images) == classes:  # No image could be held out.
+        calibration = calibration._replace(memberships=calibration.memberships[:0])
+    return Classifier(*fitted[:2], jax.device_put(priors), calibration, names)
 
 
 def calibrate(clf: Classifier, images: Any, labels: Any) -> Classifier:
@@ -84,9 +87,9 @@ def calibrate(clf: Classifier, images: Any, labels: Any) -> Classifier:
     labels = _checked_labels(labels, len(measured.values))
     if labels.max() + 1 != len(clf.priors):
         raise ValueError(f"labels: expected all {len(clf.priors)} classes, got {labels.max() + 1}")
-    held_out = HeldOut(measured, labels)
-    calibration = calibrated(held_out, np.asarray(clf.calibration.bias), 1.0, ORDINARY)
-    return dataclasses.replace(clf, calibration=calibration)
+    bias, held_out = np.asarray(clf.calibration.bias), HeldOut(measured, labels)
+    fitted = Fitted(clf.densities, clf.background, bias, held_out, 1.0, ORDINARY)
+    return dataclasses.replace(clf, calibration=calibrated(fitted))
 
 
 def _checked_labels(labels: Any, count: int) -> np.ndarray:
@@ -114,7 +117,7 @@ def _turned(images: list[Any]) -> list[Any]:
     ]
 
 
-def _have_layout(images: list[Any], labels: np.ndarray) -> bool:
+def _have_layout(images: list[Any], labels: np.ndarray, any_orientation: bool) -> bool:
     """Whether images of a class agree on where they are bright or busy, apart from any shading."""
     usable = [i for i, image in enumerate(images) if min(image.shape[:2]) >= CELLS]
     if len(usable) < len(images):
@@ -123,9 +126,16 @@ def _have_layout(images: list[Any], labels: np.ndarray) -> bool:
     maps, labels = np.array([_layout(images[i]) for i in usable]), labels[usable]
     pairs = ~np.eye(len(maps), dtype=bool)
     within = pairs & (labels[:, None] == labels[None])
-    pairs = within if within.any() else pairs
-    agreement = max((kind @ kind.T)[pairs].mean() for kind in maps.swapaxes(0, 1))
-    return bool(agreement > np.clip(1.3 / np.sqrt(pairs.sum() / 2), LEAST_AGREEMENT, 0.6))
+    groups = [within if within.any() else pairs]
+    if any_orientation:  # One class may be of objects and the other of clutter.
+        groups += [within & (labels == label) for label in np.unique(labels)[:4]]
+    likeness = np.einsum("ikd,jkd->kij", maps, maps)
+    return any(
+        likeness[:, group].mean(1).max()
+        > np.clip(1.3 / np.sqrt(group.sum() / 2), LEAST_AGREEMENT, 0.5)
+        for group in groups
+        if group.any()
+    )
 
 
 def _layout(image: Any) -> np.ndarray:
@@ -137,9 +147,8 @@ def _layout(image: Any) -> np.ndarray:
         maps = np.add.reduceat(maps, edges[:-1], axis) / np.expand_dims(
             np.diff(edges), (0, 3 - axis)
         )
-    planes = np.linalg.qr(
-        np.column_stack([np.ones(CELLS**2), *np.indices((CELLS, CELLS)).reshape(2, -1)])
-    )[0]
+    rows, columns = np.indices((CELLS, CELLS)).reshape(2, -1)
+    planes = np.linalg.qr(np.column_stack([np.ones(CELLS**2), rows, columns]))[0]
     maps = maps.reshape(2, -1)
     maps -= maps @ planes @ planes.T
     return maps / (np.linalg.norm(maps, axis=1, keepdims=True) + 1e-30)

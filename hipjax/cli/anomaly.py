@@ -58,6 +58,9 @@ def score(
     as_json: o.Json = False,
     grey: o.Grey = False,
     eight_bit: o.EightBit = False,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    any_units: o.AnyUnits = False,
     max_pixels: o.MaxPixels = MAX_PIXELS,
     force: o.Force = False,
     quiet: o.Quiet = False,
@@ -71,19 +74,24 @@ def score(
     show, canvases = tables.printer(as_csv, as_json), ThriftyCanvases()
     runtime.start()
     det, preparation = inputs.load(model_file, hj.anomaly.Detector)
-    given = {"grey": grey, "eight_bit": eight_bit, "bands": det.model.channels}
-    files = inputs.files_for(preparation, places, max_pixels, **given)
+    given = {"grey": grey, "eight_bit": eight_bit, "pages": pages, "no_data": no_data}
+    files = inputs.files_for(preparation, places, max_pixels, bands=det.model.channels, **given)
     limit, pictures = (
         hj.anomaly.threshold(det, false_alarm),
         runtime.Overlays(overlays, files.paths, force),
     )
-    reader, records = inputs.Reader(files, quiet), []
+    reader, records = (
+        inputs.Reader(files, quiet, inputs.units_check(det.model, preparation, any_units)),
+        [],
+    )
     columns = ["file", "frame", "score", "unusual", "x", "y"]
     for path, frames, maps in reader.answers(lambda images: score_maps(det, images, canvases)):
         for number, (image, scores) in enumerate(zip(frames, maps, strict=True)):
             holes = np.atleast_3d(np.ma.getmaskarray(image)).any(-1)
             y, x = divmod(int(np.where(holes, -np.inf, scores).argmax()), scores.shape[1])
-            peak = float(scores[y, x])
+            if not np.isfinite(peak := float(scores[y, x])):
+                reader.fail(f"cannot score {path}: it holds huge values. See --no-data.")
+                continue
             records.append(
                 dict(zip(columns, (path, number, peak, peak > limit, x, y), strict=True))
             )

@@ -75,6 +75,9 @@ def predict(
     as_json: o.Json = False,
     grey: o.Grey = False,
     eight_bit: o.EightBit = False,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    any_units: o.AnyUnits = False,
     max_pixels: o.MaxPixels = MAX_PIXELS,
     force: o.Force = False,
     quiet: o.Quiet = False,
@@ -88,23 +91,31 @@ def predict(
     show, canvases = tables.printer(as_csv, as_json), ThriftyCanvases()
     if report is not None:
         runtime.check_output(report, force)
-    clf, names, files = opened(model_file, places, max_pixels, grey=grey, eight_bit=eight_bit)
+    given = {"grey": grey, "eight_bit": eight_bit, "pages": pages, "no_data": no_data}
+    clf, names, files = opened(model_file, places, max_pixels, **given)
+    check_units = inputs.units_check(clf.background, files.preparation, any_units)
     pictures = runtime.Overlays(overlays, files.paths, force)
 
     def check(image: Any) -> None:
+        check_units(image)
         if isinstance(clf.densities, hj.views.Views):
             hj.views.model.checked(clf.densities.frame, image)
 
     def verdicts(images: list[Any]) -> Any:
         # Objects go in batches of a power of two, of which there are few to compile.
         spare = 2 ** (len(images) - 1).bit_length() - len(images) if clf.kind == "objects" else 0
-        found = hj.classify.predict(clf, images + images[:1] * spare, reject, canvases=canvases)
+        found = hj.classify.predict(
+            clf, images + images[:1] * spare, reject or None, canvases=canvases
+        )
         return zip(*jax.device_get(found), strict=True)
 
     reader, records, seen = inputs.Reader(files, quiet, check), [], []
     columns = ["file", "frame", "class", "probability", "membership", "rejected"]
     for path, frames, answers in reader.answers(verdicts):
         for number, (label, log_proba, membership) in enumerate(answers):
+            if not np.isfinite(membership).all():
+                reader.fail(f"cannot classify {path}: it holds huge values. See --no-data.")
+                continue
             best = int(log_proba.argmax())
             values = names[best], float(np.exp(log_proba[best])), float(membership[best])
             records.append(
@@ -151,13 +162,18 @@ def detect(
     as_json: o.Json = False,
     grey: o.Grey = False,
     eight_bit: o.EightBit = False,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    any_units: o.AnyUnits = False,
     max_pixels: o.MaxPixels = MAX_PIXELS,
     force: o.Force = False,
     quiet: o.Quiet = False,
 ) -> int:
     """Slide a classifier over scenes, and print boxes. x and y are those of the top left corner."""
     show = tables.printer(as_csv, as_json)
-    clf, names, files = opened(model_file, places, max_pixels, grey=grey, eight_bit=eight_bit)
+    given = {"grey": grey, "eight_bit": eight_bit, "pages": pages, "no_data": no_data}
+    clf, names, files = opened(model_file, places, max_pixels, **given)
+    check_units = inputs.units_check(clf.background, files.preparation, any_units)
     if unknown := set(ignore or ()) - set(names):
         raise ValueError(f"--ignore: expected some of {names}, got {sorted(unknown)}")
     # Training saw one chip at a time, so gain and magnitude are applied to each window.
@@ -167,11 +183,15 @@ def detect(
     options: dict[str, Any] = {
         "ignore": [names.index(name) for name in ignore or ()],
         "least_probability": probability,
-        "false_rejection": reject,
+        "false_rejection": reject or None,
         "size": steps.crop and (steps.crop, steps.crop),
         "prepare": each if each.changes_units else None,
     }
-    reader = inputs.Reader(dataclasses.replace(files, preparation=whole), quiet)
+    reader = inputs.Reader(
+        dataclasses.replace(files, preparation=whole),
+        quiet,
+        None if steps.changes_units else check_units,
+    )
     pictures, records = runtime.Overlays(overlays, files.paths, force), []
     columns = ["file", "frame", "x", "y", "width", "height", "class", "probability", "membership"]
     for path, number, scene, found in reader.each(lambda x: hj.classify.detect(clf, x, **options)):

@@ -13,9 +13,6 @@ from hipjax.cli import inputs, runtime, say, tables
 from hipjax.cli import options as o
 from hipjax.limits import MAX_PIXELS
 
-FAR = 30
-"""An image whose median is this many of the model's typical deviations from its mean is suspect."""
-
 
 def score(
     model_file: o.ModelFile,
@@ -26,9 +23,7 @@ def score(
     eight_bit: o.EightBit = False,
     pages: o.Pages = None,
     no_data: o.NoData = None,
-    any_units: Annotated[
-        bool, Option("--any-units", help="Score even values far outside the model's range.")
-    ] = False,
+    any_units: o.AnyUnits = False,
     max_pixels: o.MaxPixels = MAX_PIXELS,
     seed: o.Seed = 0,
     quiet: o.Quiet = False,
@@ -47,8 +42,7 @@ def score(
     model, preparation = inputs.load(model_file, hj.Model)
     given = {"grey": grey, "eight_bit": eight_bit, "pages": pages, "no_data": no_data}
     files = inputs.files_for(preparation, places, max_pixels, bands=model.channels, **given)
-    knows_units = any_units or preparation.gain or preparation.dtype not in (None, "float")
-    reader = inputs.Reader(files, quiet, None if knows_units else functools.partial(_units, model))
+    reader = inputs.Reader(files, quiet, inputs.units_check(model, preparation, any_units))
 
     channels, canvases = model.config.channels, ThriftyCanvases()
 
@@ -69,24 +63,6 @@ def score(
     if records or as_csv or as_json:
         show(["file", "bits_per_dim", "height", "width", "frames"], records)
     return reader.status
-
-
-def _units(model: hj.Model, image: Any) -> None:
-    """Refuse what is plainly in other units, for a model whose file does not settle them."""
-    import numpy as np
-
-    mean, spread = float(np.mean(model.offset)), float(np.max(np.abs(model.scale)))
-    values = np.ma.compressed(image)
-    low, middle, high = np.percentile(values, [0, 50, 100])
-    top = {"uint8": 255, "uint16": 65535}.get(values.dtype.name, math.inf)
-    if values.dtype.kind == "f" and 0 <= low < high <= 1:
-        top = 1
-    is_too_deep = top == 65535 and 0 < mean + spread < 255 < middle
-    if abs(middle - mean) > FAR * spread or mean > top or spread > top or is_too_deep:
-        raise ValueError(
-            f"its {values.dtype} values, {low:g} to {high:g}, seem to be in other units than the "
-            f"model's, {mean:.3g} +- {spread:.3g}. Convert it (--eight-bit), or use --any-units."
-        )
 
 
 def sample(

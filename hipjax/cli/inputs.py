@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,9 @@ from typing import Any
 import hipjax as hj
 from hipjax.cli import say
 from hipjax.progress import progress_bar
+
+FAR = 30
+"""An image whose median is this many typical deviations from the model's mean is suspect."""
 
 
 def load(name: str, kind: type | None = None) -> hj.io.Prepared:
@@ -54,6 +59,35 @@ def alike(files: hj.io.Files) -> Any:
                 )
             images.append(image)
     return np.stack(images, dtype=np.float32)
+
+
+def units_check(
+    density: Any, preparation: hj.io.Preparation, any_units: bool
+) -> Callable[[Any], None]:
+    """Refuses what is plainly in other units than a density's, if its file does not settle them."""
+    import numpy as np
+
+    if any_units or preparation.gain or preparation.dtype not in (None, "float"):
+        return lambda _: None
+    is_hip = isinstance(density, hj.Model)
+    centre, unit = (density.offset, density.scale) if is_hip else density.units[:2]
+    return functools.partial(_check_units, float(np.mean(centre)), float(np.max(np.abs(unit))))
+
+
+def _check_units(mean: float, spread: float, image: Any) -> None:
+    import numpy as np
+
+    values = np.ma.compressed(image)
+    low, middle, high = np.percentile(values, [0, 50, 100])
+    top = {"uint8": 255, "uint16": 65535}.get(values.dtype.name, math.inf)
+    if values.dtype.kind == "f" and 0 <= low < high <= 1:
+        top = 1
+    is_too_deep = top == 65535 and 0 < mean + spread < 255 < middle
+    if abs(middle - mean) > FAR * spread or mean > top or spread > top or is_too_deep:
+        raise ValueError(
+            f"its {values.dtype} values, {low:g} to {high:g}, seem to be in other units than the "
+            f"model's, {mean:.3g} +- {spread:.3g}. Convert it (--eight-bit), or use --any-units."
+        )
 
 
 class Reader:

@@ -75,7 +75,7 @@ def _model(model: hj.Model) -> dict[str, Any]:
 
     check_model(model)
     config = model.config
-    is_gated = model.gates is not None and bool(np.any(model.gates.spreads.slope))
+    is_gated = model.gates is not None and bool(np.any(model.gates.spreads.weight))
     return {
         "kind": "HIP model",
         "channels": model.channels,
@@ -84,7 +84,7 @@ def _model(model: hj.Model) -> dict[str, Any]:
         "gaussians_in_use": np.asarray(model.active).sum(-1).astype(int).tolist(),
         "context": f"{2 * config.radius + 1} x {2 * config.radius + 1} coarser pixels, "
         f"{config.neighbours} neighbours",
-        "gates": "trained" if is_gated else "none" if model.gates is None else "closed",
+        "gates": "trained" if is_gated else "none" if model.gates is None else "untrained",
         "mean": [float(f"{x:.5g}") for x in model.offset.tolist()],
         "typical_deviation": [float(f"{x:.5g}") for x in model.scale.tolist()],
         "stored_numbers": sum(x.size for x in jax.tree.leaves(model)),

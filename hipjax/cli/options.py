@@ -48,3 +48,6 @@ Gain = Annotated[bool, Option("--gain", help="Scale each image to unit RMS.")]
 Overlays = Annotated[
     Path | None, Option(help="A folder in which to draw the result on each image.")
 ]
+AnyUnits = Annotated[
+    bool, Option("--any-units", help="Take even values far outside the model's range.")
+]

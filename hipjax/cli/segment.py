@@ -32,6 +32,8 @@ def segment(
     grey: o.Grey = False,
     eight_bit: o.EightBit = False,
     pages: o.Pages = None,
+    no_data: o.NoData = None,
+    any_units: o.AnyUnits = False,
     max_pixels: o.MaxPixels = MAX_PIXELS,
     seed: o.Seed = 0,
     force: o.Force = False,
@@ -46,9 +48,16 @@ def segment(
     if sum(x is not None for x in (model, scribbles, regions)) != 1:
         raise ValueError("choose one of --model, --scribbles and --regions")
     show, key = tables.printer(as_csv, as_json), runtime.start(seed)
-    given: dict[str, Any] = {"grey": grey, "eight_bit": eight_bit, "pages": pages}
+    given: dict[str, Any] = {
+        "grey": grey,
+        "eight_bit": eight_bit,
+        "pages": pages,
+        "no_data": no_data,
+    }
+    check = None
     if model is not None:
         clf, names, files = classify.opened(model, places, max_pixels, **given)
+        check = inputs.units_check(clf.background, files.preparation, any_units)
         files = dataclasses.replace(
             files, preparation=dataclasses.replace(files.preparation, crop=None)
         )
@@ -67,7 +76,7 @@ def segment(
             return np.asarray(hj.segment.unsupervised(key, image, regions))
         return np.asarray(hj.segment.label_map(clf, image))
 
-    reader, records = inputs.Reader(files, quiet), []
+    reader, records = inputs.Reader(files, quiet, check), []
     columns = ["file", "frame", "label", "class", "share"]
     for path, number, image, labels in reader.each(labelled):
         dtype = np.min_scalar_type(len(names))
@@ -90,10 +99,13 @@ def _strokes(picture: Any) -> tuple[Any, list[str]]:
         pixels.filled(0)[drawn], axis=0, return_inverse=True, return_counts=True
     )
     is_class = np.arange(len(counts)) != (counts.argmax() if drawn.all() else -1)
-    # A soft brush leaves a few pixels of many blended colours.
-    is_class &= counts >= 0.03 * counts[is_class].max(initial=0)
+    # A soft brush leaves a thin fringe of blended colours, none of them common or solid.
+    grid = np.full(drawn.shape, -1)
+    grid[drawn] = which.ravel()
+    blocks = np.lib.stride_tricks.sliding_window_view(grid, (3, 3))
+    is_solid = np.isin(np.arange(len(counts)), grid[1:-1, 1:-1][np.ptp(blocks, (2, 3)) == 0])
+    is_class &= is_solid | (counts >= 0.03 * counts[is_class].max(initial=0))
     if not 2 <= is_class.sum() <= 32:
         raise ValueError(f"--scribbles: expected strokes of 2 to 32 colours, got {is_class.sum()}")
-    strokes = np.full(drawn.shape, -1)
-    strokes[drawn] = np.where(is_class, np.cumsum(is_class) - 1, -1)[which.ravel()]
+    strokes = np.where(drawn, np.where(is_class, np.cumsum(is_class) - 1, -1)[grid], -1)
     return strokes, [" ".join(map(str, colour)) for colour in colours[is_class].tolist()]

@@ -63,6 +63,7 @@ def find(
     as_csv: o.Csv = False,
     as_json: o.Json = False,
     pages: o.Pages = None,
+    no_data: o.NoData = None,
     max_pixels: o.MaxPixels = MAX_PIXELS,
     force: o.Force = False,
     quiet: o.Quiet = False,
@@ -77,7 +78,9 @@ def find(
     show = tables.printer(as_csv, as_json)
     runtime.start()
     mix, preparation = inputs.load(model_file, hj.templates.Mixture)
-    files = inputs.files_for(preparation, places, max_pixels, pages=pages, grey=True, bands=1)
+    files = inputs.files_for(
+        preparation, places, max_pixels, pages=pages, no_data=no_data, grey=True, bands=1
+    )
     pictures, reader, records = (
         runtime.Overlays(overlays, files.paths, force),
         inputs.Reader(files, quiet),

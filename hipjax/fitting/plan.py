@@ -1,10 +1,12 @@
 """`fit`, and its choice of phases."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import Array
 
+from hipjax import gates
 from hipjax.batch import Batch
 from hipjax.fitting.data import Data, is_adaptive
 from hipjax.fitting.phases import EM, Gradient, Growth, StepwiseEM
@@ -80,6 +82,8 @@ def fit(
         sample = data.glimpse().trees if is_adaptive(model) else None
         stats = data.statistics(model) if sample is None else statistics.of_trees(model, sample)[0]
         model = ladder(key, model, stats, from_one=any(isinstance(p, Growth) for p in phases))
+        if model.gates is not None and not any(isinstance(p, Gradient) for p in phases):
+            model = dataclasses.replace(model, gates=gates.following_contrast(model.gates))
         history = History(afresh=True)
     return train(phases, model, data, steps, history=history, progress=progress, callback=callback)
 

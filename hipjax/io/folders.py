@@ -42,7 +42,7 @@ def find(*places: Location) -> list[Path]:
         if not found:
             raise ValueError(f"there are no images in {place}")
         paths += found
-    return paths
+    return list(dict.fromkeys(paths))
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
@@ -81,6 +81,8 @@ class Files:
         options = Options(pages=prepare.pages, no_data=prepare.no_data, max_pixels=self.max_pixels)
         with opened(path, options) as file:
             height, width = file.header.size
+            if not cut:  # The caller keeps all the frames.
+                file.refuse_huge(file.inside(np.s_[:, :]), file.header.frames)
             # A crop, gain or log needs to see the whole image.
             is_local = not (prepare.crop or prepare.gain or prepare.magnitude == "log")
             cut = cut and is_local and height * width > WHOLE_PIXELS

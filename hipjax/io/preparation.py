@@ -115,11 +115,15 @@ class Preparation:
             # NumPy promises that `RandomState` gives the same numbers in every release.
             random = np.random.RandomState(zlib.crc32(planes.tobytes()))
             planes = (planes + random.uniform(-0.5, 0.5, planes.shape)).astype(np.float32)
+        # With the bands one above another, they share one gain and colour is kept.
+        tall, missing = planes.reshape(-1, planes.shape[-1]), np.tile(missing, (len(planes), 1))
         if self.magnitude == "root":
-            planes = radar.root_magnitude(planes)
+            tall = radar.root_magnitude(tall)
         if self.gain:
-            planes = radar.normalise_gain(planes, missing=missing)
-        return radar.log_magnitude(planes, missing=missing) if self.magnitude == "log" else planes
+            tall = radar.normalise_gain(tall, missing=missing)
+        if self.magnitude == "log":
+            tall = radar.log_magnitude(tall, missing=missing)
+        return tall.reshape(planes.shape)
 
 
 class Prepared(NamedTuple):

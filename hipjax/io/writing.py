@@ -110,7 +110,13 @@ def _converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if dtype.kind in "iu" and values.dtype != dtype:
         if not np.isfinite(values).all():
             raise ValueError(f"image: it holds NaN or infinity, which {dtype} cannot")
-        values = np.rint(values.astype(float)).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        limits = np.iinfo(dtype)
+        if (
+            values.dtype.kind != "f"
+            and not limits.min <= values.min() <= values.max() <= limits.max
+        ):
+            raise ValueError(f"image: integers up to {values.max()} do not all fit in {dtype}")
+        values = np.rint(values.astype(float)).clip(limits.min, limits.max)
     return np.ascontiguousarray(values, dtype)
 
 

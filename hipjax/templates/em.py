@@ -94,8 +94,6 @@ def as_patch_weights(weights: Any, count: int) -> Any:
 
 def as_patches(patches: Any, name: str = "patches", shape: tuple[int, ...] | None = None) -> Any:
     """Checked patches `[N, H, W]`, of a given `shape` if there is one."""
-    if isinstance(patches, list | tuple) and len(sizes := set(map(np.shape, patches))) > 1:
-        raise ValueError(f"{name}: expected one size, got {sorted(sizes)[:3]}. Crop them.")
     patches = as_array(patches)
     if patches.ndim != 3 or shape not in (None, patches.shape[1:]):
         height, width = shape or "HW"

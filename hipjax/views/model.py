@@ -150,8 +150,6 @@ def log_probs(stacks: list[Views], images: ArrayLike) -> Array:
 
 
 def checked(frame: Frame, images: Any) -> Any:
-    if isinstance(images, list | tuple) and len(sizes := set(map(np.shape, images))) > 1:
-        raise ValueError(f"images: views need one size, {frame.size}, got {sorted(sizes)[:3]}")
     images = as_array(images)
     if grid_shape(images.shape, frame.channels)[-2:] != frame.size:
         raise ValueError(

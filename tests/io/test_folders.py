@@ -88,3 +88,11 @@ def test_preparation_removes_gain_and_survives_a_file(tmp_path, rng, model, magn
     assert_close(prepare(700 * chip), np.log(unit + 1e-3) if magnitude == "log" else unit)
     hj.save(tmp_path / "a", hj.io.Prepared(model, prepare))
     assert hj.load(tmp_path / "a").preparation == prepare
+
+
+def test_gain_keeps_colour_and_frames_count_towards_the_limit(tmp_path):
+    red = hj.io.Preparation(gain=True)(np.ones((2, 2, 3)) * [200, 20, 20])
+    assert_close(red[..., 0], 10 * red[..., 1])
+    np.save(tmp_path / "a.npy", np.ones((20, 8, 8)))
+    with pytest.raises(ValueError, match="limit is 100"):
+        hj.io.read_folder(tmp_path, pages="frames", max_pixels=100)

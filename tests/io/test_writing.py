@@ -47,6 +47,8 @@ def test_what_would_lose_data_is_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             hj.io.write(tmp_path / name, image)
+    with pytest.raises(ValueError, match="do not all fit in uint8"):
+        hj.io.write(tmp_path / "a.png", 300 * deep, dtype="uint8")
     assert not list(tmp_path.iterdir())
 
 
