@@ -186,3 +186,12 @@ def test_what_would_mislead_is_refused(case, hipjax, key):
         classify.log_proba(clf, [np.ma.masked_greater(asked[0], 120)])
     with pytest.raises(ValueError, match="one image a class"):
         classify.threshold(classify.fit(key, asked[:3], [0, 1, 2], kind="objects"))
+
+
+def test_oblong_colour_objects(key, rng):
+    labels = np.arange(12) % 2
+    grey = shapes(rng, 0 * labels)[:, 1:18]
+    images = np.stack([grey, np.where(labels[:, None, None], grey, 100), 0 * grey], -1)
+    clf = classify.fit(key, images[:8], labels[:8])
+    assert clf.kind == "objects"
+    assert classify.predict(clf, images[8:]).label.tolist() == labels[8:].tolist()

@@ -43,3 +43,10 @@ def test_learning_curve_has_a_line_for_each_phase():
         ("em", [1, 2]),
         ("gradient", [3]),
     ]
+
+
+def test_roc_area_counts_ties_as_half_and_confusion_counts_rejections():
+    legend = hj.plot.roc({"a": ([0, 0, 1, 1], [0.1, 0.5, 0.5, 0.9])}).axes[0].get_legend()
+    assert legend.get_texts()[0].get_text() == "a: 0.875"
+    shares = hj.plot.confusion([0, 0, 1, 1], [0, -1, 1, 1]).axes[0].images[0].get_array()
+    assert shares.tolist() == [[0.5, 0, 0.5], [0, 1, 0]]

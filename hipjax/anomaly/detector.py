@@ -11,7 +11,8 @@ from jax import Array
 from hipjax import thresholds
 from hipjax.anomaly import cues
 from hipjax.batch import Batch, check, flatten, grid_shape, observed
-from hipjax.collate import Canvases, canvases_for, collate, is_list, per_image
+from hipjax.canvases import Canvases, canvases_for
+from hipjax.collate import collate, is_list, per_image
 from hipjax.hip.model import Model
 from hipjax.numerics import contract
 

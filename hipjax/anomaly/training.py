@@ -11,7 +11,8 @@ from hipjax import tiles
 from hipjax.anomaly import cues
 from hipjax.anomaly.detector import Detector, hats, score
 from hipjax.batch import Batch
-from hipjax.collate import Canvases, as_singles, canvases_for, collate
+from hipjax.canvases import Canvases, canvases_for
+from hipjax.collate import as_singles, collate
 from hipjax.fitting.together import fit_together
 from hipjax.hip.config import Config
 from hipjax.hip.model import Model, at_level

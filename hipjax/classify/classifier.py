@@ -11,14 +11,15 @@ from jax.typing import ArrayLike
 
 from hipjax import thresholds
 from hipjax.batch import Batch, check
+from hipjax.canvases import Canvases
 from hipjax.classify import calibration, objects, textures
 from hipjax.classify.calibration import Calibration, Measured
-from hipjax.collate import Canvases, per_image
+from hipjax.collate import per_image
 from hipjax.hip import density as hip
 from hipjax.hip.density import Images
 from hipjax.hip.model import Model
 from hipjax.numerics import on_host
-from hipjax.views import model as views
+from hipjax.views import density as views
 from hipjax.views.model import Views
 
 

@@ -69,7 +69,7 @@ def score(
     import numpy as np
 
     from hipjax.anomaly.detector import score_maps
-    from hipjax.collate import ThriftyCanvases
+    from hipjax.canvases import ThriftyCanvases
 
     show, canvases = tables.printer(as_csv, as_json), ThriftyCanvases()
     runtime.start()

@@ -86,7 +86,7 @@ def predict(
     import jax
     import numpy as np
 
-    from hipjax.collate import ThriftyCanvases
+    from hipjax.canvases import ThriftyCanvases
 
     show, canvases = tables.printer(as_csv, as_json), ThriftyCanvases()
     if report is not None:
@@ -99,7 +99,7 @@ def predict(
     def check(image: Any) -> None:
         check_units(image)
         if isinstance(clf.densities, hj.views.Views):
-            hj.views.model.checked(clf.densities.frame, image)
+            hj.views.density.checked(clf.densities.frame, image)
 
     def verdicts(images: list[Any]) -> Any:
         # Objects go in batches of a power of two, of which there are few to compile.

@@ -35,7 +35,8 @@ def score(
     """
     import numpy as np
 
-    from hipjax.collate import ThriftyCanvases, per_image
+    from hipjax.canvases import ThriftyCanvases
+    from hipjax.collate import per_image
     from hipjax.hip.density import bits_of
 
     show, key = tables.printer(as_csv, as_json), runtime.start(seed)

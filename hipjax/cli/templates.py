@@ -72,7 +72,7 @@ def find(
     import jax
     import numpy as np
 
-    from hipjax.collate import canvas
+    from hipjax.canvases import canvas
     from hipjax.templates.scanning import find_in_padded
 
     show = tables.printer(as_csv, as_json)

@@ -18,7 +18,7 @@ from hipjax.training.data import Batches, Source
 from hipjax.training.loop import History, Phase, train
 
 PIXELS_FOR_GATES = 2**19
-"""With fewer pixels than this, gates learn little that holds for other images, and stay closed."""
+"""With fewer pixels than this, gates learn little that holds elsewhere, and are not trained."""
 
 
 def fit(

@@ -67,7 +67,7 @@ _DAMAGE = (
 
 
 def save(path: str | os.PathLike[str], fitted: Any) -> None:
-    """Write a model, a history, statistics, or tuples, lists and dicts of them, atomically."""
+    """Write anything that hipjax fitted, or tuples, lists and dicts of such things, atomically."""
     arrays: dict[str, Any] = {}
     header = {"format": "hipjax", "version": FORMAT_VERSION, "content": _encode(fitted, arrays)}
     with replacing(path) as file:

@@ -11,7 +11,7 @@ from hipjax.batch import to_float
 from hipjax.conditional.laws import Correlation
 from hipjax.numerics import divide
 from hipjax.poses import downconvert
-from hipjax.templates import em, mixture
+from hipjax.templates import inputs, mixture
 from hipjax.templates.mixture import Mixture
 
 
@@ -23,7 +23,7 @@ def sample(key: Array, mix: Mixture, count: int, background: Any = None) -> Arra
     `background` is as in `fit`, except that a HIP model must go through `nulls.from_model`.
     """
     mixture.check_mixture(mix)
-    return _sample(key, mix, count, em.as_background(background, mix.design.patch))
+    return _sample(key, mix, count, inputs.as_background(background, mix.design.patch))
 
 
 @functools.partial(jax.jit, static_argnames="count")

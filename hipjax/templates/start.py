@@ -14,7 +14,7 @@ from hipjax.batch import to_float
 from hipjax.filtering import blur
 from hipjax.numerics import contract, select
 from hipjax.poses import Poses, source, warp
-from hipjax.templates import em, mixture
+from hipjax.templates import em, inputs, mixture
 from hipjax.templates.mixture import Design, Mixture
 
 SCALES, ANGLES = (0.87, 1.0, 1.15), (-10.0, 0.0, 10.0)
@@ -56,7 +56,7 @@ def init(
     EM average them, first against white noise. EM cannot move a template that has locked on off
     centre, so moves of one pixel are then tried.
     """
-    patches = em.as_patches(patches)
+    patches = inputs.as_patches(patches)
     if count not in range(1, 4097):
         raise ValueError(f"count: expected 1 to 4096, got {count!r}")
     design = Design(patches.shape[1:], poses or Poses(), law, coarse, fine)
@@ -73,8 +73,8 @@ def init(
             design, poses=usual_poses(frame, tuple(m // fine for m in shape))
         )
     mixture.skeleton(design, count, *shape)
-    background = em.as_background(background, design.patch)
-    weights = em.as_patch_weights(weights, len(patches))
+    background = inputs.as_background(background, design.patch)
+    weights = inputs.as_patch_weights(weights, len(patches))
     patches = to_float(patches)
     sharp = _sharpened(patches)
 

@@ -10,7 +10,7 @@ from jax import Array
 from hipjax.hip.model import Model
 from hipjax.poses import Poses
 from hipjax.status import Info
-from hipjax.templates import em, nulls
+from hipjax.templates import em, inputs, nulls
 from hipjax.templates.mixture import Mixture
 from hipjax.templates.start import init
 from hipjax.training.loop import History, Turn, train
@@ -63,11 +63,11 @@ def fit(
         weights, start, history, progress, callback: as in `hipjax.fit`. With `start`, only
             `background` is used of the arguments that describe the mixture.
     """
-    patches = jax.device_put(em.as_patches(patches))
+    patches = jax.device_put(inputs.as_patches(patches))
     if isinstance(background, Model):
         background = nulls.from_model(key, background, patches.shape[1:])
-    null = jax.device_put(em.as_background(background, patches.shape[1:]))
-    weights = em.as_patch_weights(weights, len(patches))
+    null = jax.device_put(inputs.as_background(background, patches.shape[1:]))
+    weights = inputs.as_patch_weights(weights, len(patches))
     if start is None:
         options: dict[str, Any] = {"poses": poses, "law": law, "coarse": coarse, "fine": fine}
         start = init(key, patches, count, shape, background, weights=weights, **options)

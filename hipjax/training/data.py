@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from hipjax.batch import Batch, check, grid_shape, refuse_non_finite
-from hipjax.collate import batch_length, canvas, collate, is_list
+from hipjax.canvases import canvas
+from hipjax.collate import batch_length, collate, is_list
 from hipjax.noise import dequantised
 from hipjax.progress import progress_bar
 
