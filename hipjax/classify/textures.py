@@ -26,7 +26,7 @@ JUDGED_VALUES = 2**27
 
 def usual_config(pixels: float) -> Config:
     """For classes of this many pixels. Richer models tell new images apart no better."""
-    return Config.paper(tiles.levels_for(pixels, sites=100), labels=4, scales=2)
+    return Config.paper(tiles.levels_for(pixels, sites=100), labels=4)
 
 
 def fit(
