@@ -31,7 +31,7 @@ AGREEMENT = 5.0
 """What a cell gains, in nats, by having the class of all its neighbours."""
 
 SCRIBBLE_REACH = 10
-ROUNDS = 4
+ROUNDS = 3
 
 
 def label_map(clf: Classifier, image: Any, *, smoothing: float = 12.0) -> Array:
@@ -120,7 +120,8 @@ def unsupervised(key: Array, image: Any, regions: int, *, config: Config | None 
     """Split one image into this many textures: integers `[H, W]`, or -1 where it is masked.
 
     Places are first clustered by the labels that one model of the whole image gives them. Each
-    cluster then gets a model of its own, and the image is labelled again, a few times over.
+    cluster then gets a model of its own, and the image is labelled again. A region that dies out
+    takes over part of another, so there can still be fewer regions than were asked for.
     """
     if regions not in range(2, 65):
         raise ValueError(f"regions: expected 2 to 64, got {regions!r}")
@@ -130,14 +131,32 @@ def unsupervised(key: Array, image: Any, regions: int, *, config: Config | None 
     rich = Config.paper(levels=3, labels=12).resolved(config.channels)
     model = at_level(fit_together(key, [pieces], rich, side, len(pieces), progress=False), 0)
     features = np.asarray(_usage(model, check(Batch(image), config.channels)))
-    clusters = _clusters(generator(key, 1), features.reshape(len(features), -1).T, regions)
-    labels = (
-        clusters.reshape(features.shape[1:])
-        .repeat(8, 0)
-        .repeat(8, 1)[: len(image), : image.shape[1]]
-    )
-    start = labels[None] == np.arange(regions)[:, None, None]
-    return _grown(key, image, config, start, np.zeros_like(start), ROUNDS)[1]
+    random, points = generator(key, 1), features.reshape(len(features), -1).T
+    cells, numbers = _clusters(random, points, regions), np.arange(regions)[:, None, None]
+    for _ in range(ROUNDS):
+        spread = cells.reshape(features.shape[1:]).repeat(8, 0).repeat(8, 1)
+        start = spread[None, : len(image), : image.shape[1]] == numbers
+        labels = _grown(key, image, config, start, np.zeros_like(start), rounds=2)[1]
+        cells = np.asarray(labels)[::8, ::8].flatten()
+        sizes = np.bincount(cells[cells >= 0], minlength=regions)
+        if sizes.min() > 0.2 * sizes.mean():
+            break
+        cells[_best_split(random, points, cells)] = sizes.argmin()
+    return labels
+
+
+def _best_split(random: np.random.Generator, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """For a region that has died out: the part of another that is least like the rest of it."""
+
+    def split(label: int) -> tuple[float, np.ndarray]:
+        members = np.flatnonzero(cells == label)
+        own = points[members] - points[members].mean(0)
+        part = _clusters(random, own, 2) == 0
+        return np.square(own[part].sum(0)).sum() / max(part.sum() * np.mean(~part), 1), members[
+            part
+        ]
+
+    return max(map(split, np.unique(cells[cells >= 0])), key=lambda pair: pair[0])[1]
 
 
 def _one(key: Array, image: Any, config: Config | None) -> tuple[Any, Config]:

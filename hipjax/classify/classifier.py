@@ -119,13 +119,8 @@ def predict(
 
     `canvases` chooses the shapes that a list of textures is padded to; see `collate`.
     """
-    return judged(clf, measure(clf, images, canvases), false_rejection)
-
-
-def judged(clf: Classifier, measured: Measured, false_rejection: float | None) -> Verdict:
-    """`predict`, given what `measure` found."""
     least = -np.inf if false_rejection is None else threshold(clf, false_rejection)
-    return _verdict(clf.calibration, measured, clf.priors, least)
+    return _verdict(clf.calibration, measure(clf, images, canvases), clf.priors, least)
 
 
 def evidence(clf: Classifier, images: ArrayLike) -> Array:

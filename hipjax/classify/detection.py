@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hipjax.batch import as_array, grid_shape, unmasked
-from hipjax.classify.classifier import Classifier, check_classifier, judged, measure
+from hipjax.classify.classifier import Classifier, check_classifier, predict
 from hipjax.views.model import Views
 
 BATCH = 128
@@ -71,15 +71,12 @@ def detect(
         some = corners[start : start + BATCH]
         windows = [(prepare or np.asarray)(pixels[y : y + height, x : x + width]) for y, x in some]
         batch = np.stack(windows + windows[:1] * (BATCH - len(some)))
-        measured = measure(clf, batch)
-        ratios = measured.log_probs - measured.background[:, None]
-        answers = map(np.asarray, (*judged(clf, measured, false_rejection), ratios))
-        for (y, x), label, log_proba, membership, ratio in zip(some, *answers, strict=False):
+        answers = map(np.asarray, predict(clf, batch, false_rejection))
+        for (y, x), label, log_proba, membership in zip(some, *answers, strict=False):
             if label >= 0 and label not in ignore and np.exp(log_proba[label]) >= least_probability:
-                # Probabilities saturate, so windows are ranked by their ratio to the background.
-                worth, probability = ratio[label], np.exp(log_proba[label])
-                rows.append((-worth, y, x, label, probability, membership[label]))
-    table = np.array(sorted(rows), float).reshape(-1, 6)[:, 1:]
+                rows.append((y, x, label, np.exp(log_proba[label]), membership[label]))
+    # Probabilities saturate, so windows are ranked by membership.
+    table = np.array(sorted(rows, key=lambda row: -row[-1]), float).reshape(-1, 5)
     top, left, label, probability, membership = table[_apart(table[:, :2], size)].T
     top, left, label = (x.astype(int) for x in (top, left, label))
     heights, widths = np.full_like(top, height), np.full_like(top, width)

@@ -20,6 +20,9 @@ from hipjax.views.model import Frame, Units, Views
 MOST_VIEWS = 4096
 """Images beyond this many are used for tuning alone."""
 
+DETAIL_UNIT = 3.0
+"""In typical differences of neighbours. A smaller one gives samples wild outliers."""
+
 ANGLES = (0, -12, 12, -6, 6)
 BLURS = (0.0, 0.8, 2.0)
 
@@ -77,7 +80,7 @@ def units_of(frame: Frame, images: np.ndarray) -> Units:
     for level in range(frame.levels):
         step = 2**level
         details.append(np.abs(squashed[:, step:] - squashed[:, :-step]).mean((0, 1, 2)) + 1e-3)
-    return Units(*jax.device_put((centre, unit, 0.5 * np.array(details))))
+    return Units(*jax.device_put((centre, unit, DETAIL_UNIT * np.array(details))))
 
 
 def choose_views(

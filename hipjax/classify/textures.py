@@ -25,8 +25,11 @@ JUDGED_VALUES = 2**27
 
 
 def usual_config(pixels: float) -> Config:
-    """For classes of this many pixels. Richer models tell new images apart no better."""
-    return Config.paper(tiles.levels_for(pixels, sites=100), labels=4)
+    """For classes of this many pixels. Richer models tell new images apart no better.
+
+    Without the second scale, a few held-out images fit so badly that rejection is useless.
+    """
+    return Config.paper(tiles.levels_for(pixels, sites=100), labels=4, scales=2)
 
 
 def fit(

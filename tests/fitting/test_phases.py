@@ -47,12 +47,11 @@ def test_each_phase_of_the_usual_plan_gains_on_held_out_images(monkeypatch, key,
 def test_a_few_tiny_images_do_not_overfit(key, patches):
     train, held_out = patches[100:250:25], patches[101:251:5]
     model, history = hj.fit(key, train, small(components=32))
-    forced, _ = hj.fit(key, train, small(components=32, grow=None))
+    paper, _ = hj.fit(key, train, hj.Config.paper(model.config.levels))
     assert set(history.phase) == {"growth", "em"}
     assert model.active.sum() < 32
-    assert (
-        hj.bits_per_dim(key, model, held_out).mean() < hj.bits_per_dim(key, forced, held_out).mean()
-    )
+    ours, theirs = (hj.bits_per_dim(key, x, held_out).mean() for x in (model, paper))
+    assert ours < theirs
 
 
 @pytest.mark.parametrize("components", [0, 8])
