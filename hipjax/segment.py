@@ -141,7 +141,12 @@ def unsupervised(key: Array, image: Any, regions: int, *, config: Config | None 
         sizes = np.bincount(cells[cells >= 0], minlength=regions)
         if sizes.min() > 0.2 * sizes.mean():
             break
-        cells[_best_split(random, points, cells)] = sizes.argmin()
+        # Near a border the features are blends, which would pass for a texture of their own.
+        grid = cells.reshape(features.shape[1:])
+        inner = np.any([~_near(grid != label, 4) for label in range(regions)], 0).ravel()
+        if not inner.any():
+            break
+        cells[_best_split(random, points, np.where(inner, cells, -1))] = sizes.argmin()
     return labels
 
 
