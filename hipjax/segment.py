@@ -157,9 +157,8 @@ def _best_split(random: np.random.Generator, points: np.ndarray, cells: np.ndarr
         members = np.flatnonzero(cells == label)
         own = points[members] - points[members].mean(0)
         part = _clusters(random, own, 2) == 0
-        return np.square(own[part].sum(0)).sum() / max(part.sum() * np.mean(~part), 1), members[
-            part
-        ]
+        gain = np.square(own[part].sum(0)).sum() / max(part.sum() * np.mean(~part), 1)
+        return gain, members[part]
 
     return max(map(split, np.unique(cells[cells >= 0])), key=lambda pair: pair[0])[1]
 
