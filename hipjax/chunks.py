@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from hipjax.numerics import ceil_div
+from hipjax.numerics import add, ceil_div
 
 Result = TypeVar("Result")
 
@@ -95,6 +95,27 @@ def _jvp(function: Callable[..., Any], scalar: bool, primals: Any, tangents: Any
     return result, sum(terms[1:], terms[0]).astype(result.dtype)
 
 
+def scan(function: Callable[..., Any], shared: Any, inputs: Any, needed: jax.Array | None) -> Any:
+    """Run `function(shared, *chunk)` on each chunk, or take zeros where it is not `needed`.
+
+    Returns the sum of its first result, and the stack of its second.
+    """
+    # Recomputing a chunk in the backward pass keeps a gradient's memory that of one chunk.
+    function = jax.jit(jax.checkpoint(function, prevent_cse=False))
+    shapes = jax.eval_shape(function, shared, *jax.tree.map(lambda x: x[0], inputs))
+    nothing = jax.tree.map(jnp.zeros_like, shapes)
+
+    def body(totals: Any, chunk: Any) -> tuple[Any, Any]:
+        arguments, is_needed = chunk
+        if is_needed is None:
+            more, by_site = function(shared, *arguments)
+        else:
+            more, by_site = lax.cond(is_needed, function, lambda *_: nothing, shared, *arguments)
+        return add(totals, more), by_site
+
+    return lax.scan(body, nothing[0], (inputs, needed))
+
+
 def map_items(
     function: Callable[..., tuple[Any, Any]], arrays: Any, floats_per_item: int, least: int = 64
 ) -> tuple[Any, Any]:
@@ -110,16 +131,8 @@ def map_items(
             widths = [(0, chunks * size - count)] + [(0, 0)] * (x.ndim - 1)
             return jnp.pad(x, widths).reshape(chunks, size, *x.shape[1:])
 
-        def body(totals: Any, chunk: Any) -> tuple[Any, Any]:
-            more, by_item = one(*chunk)
-            return jax.tree.map(jnp.add, totals, more), by_item
-
-        parts, one = (
-            jax.tree.map(split, arrays),
-            jax.jit(jax.checkpoint(function, prevent_cse=False)),
-        )
-        shapes = jax.eval_shape(one, *jax.tree.map(lambda x: x[0], parts))
-        totals, by_item = lax.scan(body, jax.tree.map(jnp.zeros_like, shapes[0]), parts)
+        parts = jax.tree.map(split, arrays)
+        totals, by_item = scan(lambda _, *chunk: function(*chunk), None, parts, None)
         return totals, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], by_item)
 
     return by_backend(run, count, min(floats_per_item, CPU_CHUNK // least))

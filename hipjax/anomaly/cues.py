@@ -14,6 +14,7 @@ from jax import Array
 from hipjax import lifting
 from hipjax.batch import Batch, flatten, observed
 from hipjax.filtering import blur
+from hipjax.hip import context
 from hipjax.hip.analysis import analyse
 from hipjax.hip.density import site_log_prob
 from hipjax.hip.model import Model
@@ -94,8 +95,8 @@ def windows(shades: Array) -> Array:
     for step in STEPS:
         margins = [(0, 0), (0, 0), *[(REACH * step,) * 2] * 2]
         wide = blur(jnp.pad(shades, margins, mode="edge"), 0.45 * step if step > 1 else 0)
-        corners = step * np.indices((2 * REACH + 1,) * 2).reshape(2, -1).T
-        samples = jnp.stack([wide[..., y : y + height, x : x + width] for y, x in corners], 2)
+        offsets = context.Offsets(*(step * x for x in context.window(REACH)))
+        samples = jnp.moveaxis(context.gather(wide, offsets), 0, 2)
         result.append(
             (samples - samples.mean(2, keepdims=True)).reshape(len(shades), -1, height, width)
         )

@@ -1,5 +1,7 @@
 """Learning what is normal."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -87,28 +89,23 @@ def _around(model: Model, images: list[Any], canvases: Canvases) -> Detector:
     batches = collate(Batch(images), model.config.channels, canvases)
     measured = [(len(indices), cues.measure(model, batch)) for indices, batch in batches]
 
-    def passed(whitening: np.ndarray) -> list[Any]:
-        sums: list[Any] = [0.0, 0.0]
-        totals = []
-        for count, found in measured:
-            *more, own = jax.device_get(_sums(found, whitening))
-            sums = [a + b.astype(float) for a, b in zip(sums, more, strict=True)]
-            totals.append([own[:count], np.asarray(found.covered)[:count]])
-        return [*sums, *np.concatenate(totals, 1)]
+    def summed(function: Callable[[cues.Cues], Array]) -> Any:
+        return sum(np.asarray(function(found), float) for _, found in measured)
 
-    size = (2 * cues.REACH + 1) ** 2 * model.channels
-    products, *_ = passed(np.zeros((len(cues.STEPS), size, size), model.dtype))
+    size, products = (2 * cues.REACH + 1) ** 2 * model.channels, summed(_products)
     # Windows at a wide spacing overlap, so there are few to learn their covariance from.
     cells = sum(map(_cells, images))
     ridges = [1e-3 + 5 * step**2 / cells for step in cues.STEPS]
     pairs = zip(products / cells, ridges, strict=True)
     whitening = np.stack([_whitening(x, ridge * np.trace(x) / size + 1e-20) for x, ridge in pairs])
-    _, (weight, first, second), totals, covered = passed(whitening.astype(model.dtype))
+    weight, first, second = summed(functools.partial(_moments, whitening.astype(model.dtype)))
     first, second = (
         (x + STEADYING * x.sum((1, 2), keepdims=True) / weight.sum((1, 2), keepdims=True))
         / (weight + STEADYING)
         for x in (first, second)
     )
+    rows = [np.array([found.totals, found.covered])[:, :count] for count, found in measured]
+    totals, covered = np.concatenate(rows, 1)
     # Few images understate how much images differ, so a little is added to their spread.
     usual = (covered * totals).sum(0) / np.maximum(covered.sum(0), 1e-9)
     deviations = covered * (totals - usual)
@@ -135,10 +132,16 @@ def _whitening(covariance: np.ndarray, ridge: float) -> np.ndarray:
 
 
 @jax.jit
-def _sums(found: cues.Cues, whitening: Array) -> tuple[Array, Array, Array]:
-    """The windows' products, the cues' moments by place, and each image's totals."""
-    windows, maps = cues.windows(found.shades), cues.maps(found, whitening)
-    products = contract("nsiyx,nsjyx->sij", windows * found.counted[:, None], windows)
+def _products(found: cues.Cues) -> Array:
+    """The sums of the windows' products, for each spacing."""
+    windows = cues.windows(found.shades)
+    return contract("nsiyx,nsjyx->sij", windows * found.counted[:, None], windows)
+
+
+@jax.jit
+def _moments(whitening: Array, found: cues.Cues) -> Array:
+    """The sums of 1, of each cue and of its square, by place."""
+    maps = cues.maps(found, whitening)
     powers = jnp.stack([jnp.ones_like(maps), maps, maps**2]) * found.counted[None]
     rows, columns = hats(found)
-    return products, contract("npy,mnkyx,nqx->mkpq", rows, powers, columns), found.totals
+    return contract("npy,mnkyx,nqx->mkpq", rows, powers, columns)

@@ -19,7 +19,7 @@ from hipjax.batch import Batch, flatten
 from hipjax.hip import context
 from hipjax.hip.analysis import Analysis, Level, analyse
 from hipjax.hip.model import Model, promoted
-from hipjax.numerics import add, pad_to, repeat_to
+from hipjax.numerics import pad_to, repeat_to
 from hipjax.pyramid import BANDS
 from hipjax.tree import layout
 
@@ -68,7 +68,7 @@ def map_trees(
         cut = jax.vmap(jax.vmap(functools.partial(_tree, analysis.levels), out_axes=-1))
         tiles = cut(*corners)
         needed = by_chunk(real[order])[:, 0] if analysis.padded else None
-        totals, by_site = _scan(one_chunk, model, (tiles, by_chunk(weights[order])), needed)
+        totals, by_site = chunks.scan(one_chunk, model, (tiles, by_chunk(weights[order])), needed)
 
         def in_tree_order(x: Array) -> Array:
             x = jnp.moveaxis(x.reshape(*x.shape[:-1], -1, size), 0, -2)
@@ -100,24 +100,6 @@ def trees_of(model: Model, batch: Batch) -> Analysis:
     weights = jnp.repeat(analysis.weights, down * across)
     trees = Analysis(levels, roots[0], roots[1], roots[2], weights, complete=False, padded=True)
     return dataclasses.replace(trees, weights=jnp.where(trees.values() > 0, weights, 0))
-
-
-def _scan(function: Callable[..., Any], model: Model, inputs: Any, needed: Array | None) -> Any:
-    """Sum `function`'s first result over chunks and stack its second; zeros if not `needed`."""
-    # Recomputing a chunk in the backward pass keeps a gradient's memory that of one chunk.
-    function = jax.jit(jax.checkpoint(function, prevent_cse=False))
-    shapes = jax.eval_shape(function, model, *jax.tree.map(lambda x: x[0], inputs))
-    nothing = jax.tree.map(jnp.zeros_like, shapes)
-
-    def body(totals: Any, chunk: Any) -> tuple[Any, Any]:
-        arguments, is_needed = chunk
-        if is_needed is None:
-            more, by_site = function(model, *arguments)
-        else:
-            more, by_site = lax.cond(is_needed, function, lambda *_: nothing, model, *arguments)
-        return add(totals, more), by_site
-
-    return lax.scan(body, nothing[0], (inputs, needed))
 
 
 def _tree(levels: list[Level], image: Array, row: Array, column: Array) -> list[Level]:
