@@ -12,7 +12,7 @@ import numpy as np
 
 import hipjax as hj
 from hipjax.extras import needs
-from hipjax.io.atomic import replacing
+from hipjax.storage.atomic import replacing
 
 with needs("quickstart"):
     from matplotlib.figure import Figure

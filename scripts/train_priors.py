@@ -16,6 +16,7 @@ from PIL import Image
 from skimage.filters import gaussian
 
 import hipjax as hj
+from hipjax import priors
 
 CONFIGS = {
     "natural-grey": hj.Config(
@@ -88,6 +89,12 @@ def compressible(model):
     )
 
 
+def next_edition(name):
+    """A new file: compressed streams need the old ones."""
+    last = max((int(path.suffixes[0][1:]) for path in priors.editions(name)), default=0)
+    return priors.FOLDER / f"{name}.{last + 1}.npz"
+
+
 def train(name, folder, stage, start):
     config, (versions, phases), rng = (
         CONFIGS[name],
@@ -107,8 +114,7 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=CONFIGS)
     parser.add_argument("bsds", type=Path, help="a folder that holds train/")
     arguments = parser.parse_args()
-    target = Path(__file__).parents[1] / "hipjax" / "priors" / f"{arguments.name}.npz"
     model = None
     for stage in range(len(STAGES[arguments.name])):
         model = train(arguments.name, arguments.bsds / "train", stage, model)
-    hj.save(target, model)
+    hj.save(next_edition(arguments.name), model)

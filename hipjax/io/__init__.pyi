@@ -7,7 +7,6 @@ from .folders import read_folder as read_folder
 from .models import load as load
 from .models import load_prepared as load_prepared
 from .models import save as save
-from .packaged import pretrained as pretrained
 from .preparation import Preparation as Preparation
 from .preparation import Prepared as Prepared
 from .reading import Header as Header

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hipjax.extras import needs
-from hipjax.io.atomic import replacing
 from hipjax.io.formats import Window
 from hipjax.io.reading import Location, Options, opened
+from hipjax.storage.atomic import replacing
 
 with needs("io"):
     import imagecodecs

@@ -5,6 +5,7 @@ from PIL import Image
 from skimage import data
 
 import hipjax as hj
+from hipjax import priors
 from tests.helpers import assert_finite
 
 
@@ -18,7 +19,11 @@ def test_is_small_and_codes_a_photograph_well_below_png(key, tmp_path, name, pho
         hj.bits_per_dim(key, model, image)
         < 0.88 * 8 * (tmp_path / "peer.png").stat().st_size / image.size
     )
-    assert len((resources.files("hipjax") / "priors" / f"{name}.npz").read_bytes()) < 10**6
+    assert len((resources.files("hipjax") / "priors" / f"{name}.1.npz").read_bytes()) < 10**6
     sample = hj.sample(key, model, image.shape)
     assert_finite(sample)
     assert 20 < sample.std() < 150  # The wavefront does not run away.
+
+
+def test_all_priors_together_are_small():
+    assert sum(path.stat().st_size for path in priors.FOLDER.glob("*.npz")) < 5e6

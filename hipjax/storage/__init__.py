@@ -1,0 +1,1 @@
+"""Keeping fitted things in files, whatever they are."""
