@@ -1,6 +1,7 @@
 """Work in chunks that suit the back end, also under a user's own `vmap`."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from hipjax.numerics import add, ceil_div
+from hipjax.numerics import add, ceil_div, on_host
 
 Result = TypeVar("Result")
 
@@ -136,3 +137,31 @@ def map_items(
         return totals, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], by_item)
 
     return by_backend(run, count, min(floats_per_item, CPU_CHUNK // least))
+
+
+def loop(body: Callable[[Any, Any], Any], state: Any, items: Any) -> Any:
+    """`state = body(state, item)` along the first axis of `items`.
+
+    Under `jit` this is a scan. Outside, it is a Python loop, so that a slow-compiling function of
+    fixed shapes in `body` is not compiled again for each shape of `state`.
+    """
+    if is_staging():
+        return lax.scan(lambda state, item: (body(state, item), None), state, items)[0]
+    for index in range(len(jax.tree.leaves(items)[0])):
+        state = body(state, jax.tree.map(operator.itemgetter(index), items))
+    return state
+
+
+def each(function: Callable[[Any], Any], items: jax.Array) -> Any:
+    """`lax.map`, as a Python loop outside `jit`, for the same reason as `loop`."""
+    if is_staging():
+        return lax.map(function, items)
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *map(function, items))
+
+
+def is_staging() -> bool:
+    """Whether this code is being traced by `jit` or the like."""
+    return on_host(_zero()) is None
+
+
+_zero = jax.jit(lambda: 0)

@@ -36,7 +36,7 @@ def repeat_to(x: Array, length: int, axis: int) -> Array:
     return jnp.repeat(x, length // x.shape[axis], axis)
 
 
-def ceil_div(a: Any, b: int) -> Any:
+def ceil_div(a: Any, b: Any) -> Any:
     return (a + b - 1) // b
 
 

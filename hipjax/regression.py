@@ -147,7 +147,8 @@ def whitening(moments: Float[Array, "size size"]) -> Float[Array, "size size"]:
     if not moments.size:
         return moments
     rows, variance = _regress(jnp.eye(len(moments), dtype=moments.dtype), moments)
-    return rows * lax.rsqrt(jnp.maximum(variance, 1e-4 * jnp.diagonal(moments)))[:, None]
+    variance = jnp.maximum(variance, 1e-4 * jnp.diagonal(moments))
+    return rows * lax.rsqrt(jnp.where(variance > 0, variance, 1))[:, None]
 
 
 def stack(context: Array, details: Array) -> Array:

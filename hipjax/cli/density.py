@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Annotated, Any
 
@@ -36,7 +35,6 @@ def score(
     import numpy as np
 
     from hipjax.canvases import ThriftyCanvases
-    from hipjax.collate import per_image
     from hipjax.hip.density import bits_of
 
     show, key = tables.printer(as_csv, as_json), runtime.start(seed)
@@ -49,8 +47,7 @@ def score(
 
     def bits(images: list[Any]) -> Any:
         images = [image if channels is None else np.ma.atleast_3d(image) for image in images]
-        question = functools.partial(bits_of, key, model)
-        return per_image(question, hj.Batch(images), channels, canvases).tolist()
+        return bits_of(key, model, hj.Batch(images), canvases=canvases).tolist()
 
     records = []
     for path, frames, answers in reader.answers(bits):

@@ -7,14 +7,17 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
+from hipjax import devices
+from hipjax.batch import grid_shape
 from hipjax.hip import statistics
 from hipjax.hip.analysis import Analysis
 from hipjax.hip.forest import trees_of
 from hipjax.hip.model import Model
 from hipjax.hip.statistics import Statistics
 from hipjax.noise import generator
-from hipjax.numerics import total
+from hipjax.pyramid import level_shape
 from hipjax.training import reservoir
 from hipjax.training.data import Batches
 
@@ -40,8 +43,10 @@ class Sample:
 class Data:
     """Whatever depends on `key` here depends on nothing else, so that a fit can resume."""
 
-    def __init__(self, key: Array, batches: Batches, model: Model, tolerance: float):
-        self.key, self.batches, self.tolerance = key, batches, tolerance
+    def __init__(
+        self, key: Array, batches: Batches, model: Model, tolerance: float, mesh: Mesh | None
+    ):
+        self.key, self.batches, self.tolerance, self.mesh = key, batches, tolerance, mesh
         self._model = model  # For its units and config, which training does not change.
         self._glimpse: Sample | None = None
 
@@ -71,14 +76,14 @@ class Data:
     def statistics(self, model: Model) -> Statistics:
         """The E-step on all the data; on the glimpse where that is the same and saves compiling."""
         if is_adaptive(model) and self.glimpse().share == 1:
-            return statistics.of_trees(model, self.glimpse().trees)[0]
-        return total(statistics.of_batch(model, batch) for batch in self.batches)
+            return statistics.of_trees(model, self.glimpse().trees, self.mesh)[0]
+        return statistics.of_batches(model, self.batches, self.mesh)
 
     def random(self, *purpose: int) -> np.random.Generator:
         return generator(self.key, *purpose)
 
     def _draw(self, rng: np.random.Generator, capacity: int) -> Sample:
-        trees, seen = reservoir.draw(rng, self._trees(), capacity)
+        trees, seen = reservoir.draw(self._trees(int(rng.integers(2**63))), capacity, self.mesh)
         if not seen:
             raise ValueError("images: no pixel counts. Check weights, sizes and missing.")
         count = len(trees.weights)
@@ -86,10 +91,17 @@ class Data:
         trees = jax.tree.map(lambda x: np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1)), trees)
         return Sample(jax.device_put(trees), count, count / seen)
 
-    def _trees(self) -> Iterator[Analysis]:
-        for batch in self.batches:
+    def _trees(self, seed: int) -> Iterator[tuple[np.ndarray, Analysis]]:
+        """Images are numbered as if the hosts had taken turns with one list."""
+        config, (host, hosts) = self._model.config, devices.hosts(self.mesh)
+        for numbers, batch in self.batches.numbered():
             trees = jax.device_get(trees_of(self._model, batch))
-            yield jax.tree.map(operator.itemgetter(trees.weights > 0), trees)
+            count, *shape = grid_shape(batch.images.shape, config.channels)
+            images, rows, columns = np.indices([count, *level_shape(tuple(shape), config.levels)])
+            lots = reservoir.lots(
+                seed, np.resize(numbers, count)[images] * hosts + host, rows, columns
+            )
+            yield jax.tree.map(operator.itemgetter(trees.weights > 0), (lots.ravel(), trees))
 
 
 def is_adaptive(model: Model) -> bool:

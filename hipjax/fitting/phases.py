@@ -11,7 +11,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from hipjax.fitting.data import GLIMPSE, Data, Sample
+from hipjax import devices
+from hipjax.fitting.data import GLIMPSE, Data
 from hipjax.hip import descent, em, growth, statistics
 from hipjax.hip.free import constrain, unconstrain
 from hipjax.hip.model import Model
@@ -58,28 +59,29 @@ class Growth(_Counts):
     iterations: int = 8
 
     def step(self, model: Model, data: Data, turn: Turn) -> tuple[Model, Info, Array]:
-        sample, key = data.glimpse(), np.uint32(data.random(1, turn.number).integers(2**32))
-        model, info, stats, worth = _settle(model, sample, 1)
+        key = np.uint32(data.random(1, turn.number).integers(2**32))
+        model, info, stats, worth = _settle(model, data, 1)
         chosen = np.asarray(growth.has_room(model) if turn.memory is None else turn.memory)
         while chosen.any():
             trial = growth.split(jax.random.key(key), model, stats, chosen)
-            trial, info, _, new_worth = _settle(trial, sample, self.iterations)
+            trial, info, _, new_worth = _settle(trial, data, self.iterations)
             if (paid := chosen & (new_worth > worth)).sum() == chosen.sum():
                 model = trial
                 break
             chosen = paid  # Levels lean on each other, so try again with only these.
         chosen = chosen & np.asarray(growth.has_room(model))
         if not chosen.any():
-            model, info, *_ = _settle(model, sample, 1)
+            model, info, *_ = _settle(model, data, 1)
             if info.status == Status.IMPROVING:
                 info = info._replace(status=jnp.int32(Status.COMPLETE))
         return model, info, jnp.asarray(chosen)
 
 
-def _settle(model: Model, sample: Sample, steps: int) -> tuple[Model, Info, Statistics, np.ndarray]:
+def _settle(model: Model, data: Data, steps: int) -> tuple[Model, Info, Statistics, np.ndarray]:
     """A few steps of EM, and what each level is then worth: its log-likelihood less its cost."""
+    sample = data.glimpse()
     for _ in range(steps):
-        stats, shares = statistics.of_trees(model, sample.trees)
+        stats, shares = statistics.of_trees(model, sample.trees, data.mesh)
         model, info = em.update(model, stats, -math.inf, 0.0)
     return (
         model,
@@ -113,7 +115,7 @@ class StepwiseEM(_Counts):
         for update in range(self.updates):
             # The pool's empty trees come last, so they are taken only to fill a lone batch.
             chosen = rng.choice(max(pool.count, size), size, replace=False)
-            stats = statistics.of_trees(model, descent.take(pool.trees, chosen))[0]
+            stats = statistics.of_trees(model, descent.take(pool.trees, chosen), data.mesh)[0]
             rate = (turn.number * self.updates + update + 1) ** -self.decay
             scale = max(pool.count / size, 1) / pool.share
             running = _blend(stats if running is None else running, stats, rate, scale)
@@ -157,14 +159,16 @@ class Gradient(_Counts):
         # The phase keeps to one set of coordinates, since an optimiser's state may refer to them.
         leaves, state = turn.memory or (jax.tree.leaves(free), descent.start(self.optimiser, free))
         free = jax.tree.unflatten(jax.tree.structure(free), leaves)
-        free, state, objective, finite = descent.descend(
+        result = descent.descend(
             self.optimiser,
             min(data.trees_in(self.batch), len(pool.trees.weights)),
+            data.mesh,
             free,
             state,
             pool.trees,
             descent.Run(rng.integers(2**31), pool.count, updates, updates * self.steps, values),
         )
+        free, state, objective, finite = devices.plain(data.mesh, result)
         status = jnp.int32(Status.IMPROVING if finite else Status.NOT_FINITE)
         return (
             constrain(free),

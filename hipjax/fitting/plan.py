@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import Array
+from jax.sharding import Mesh
 
-from hipjax import gates
+from hipjax import devices, gates
 from hipjax.batch import Batch
 from hipjax.fitting.data import Data, is_adaptive
 from hipjax.fitting.phases import EM, Gradient, Growth, StepwiseEM
@@ -32,6 +33,7 @@ def fit(
     sizes: Any = None,
     missing: Any = None,
     tolerance: float = 1e-4,
+    mesh: Mesh | None = None,
     start: Model | None = None,
     history: History | None = None,
     progress: bool = True,
@@ -54,12 +56,15 @@ def fit(
         sizes: `[N, 2]`, the true heights and widths of padded images.
         missing: booleans `[N, H, W]`, or a mask for each image of a list; true at no-data pixels.
         tolerance: `EM` stops when a step gains less than this many nats per value.
+        mesh: from `jax.make_mesh`, to share the work among its devices. If it has several hosts,
+            each calls `fit` with the same key and its own images, and all get the same model.
         start: a model to go on from.
         history: the history that came with `start`. With the same key, images and phases, the
             result is that of never having stopped.
         progress: whether work of more than a few seconds shows a bar on standard error.
         callback: called with the model and the history after each step, say to save them.
     """
+    devices.check_mesh(mesh)
     source = Source(Batch(images, sizes, missing, weights))
     if start is None:
         if history is not None:
@@ -73,14 +78,18 @@ def fit(
             )
         config = start.config
     batches = Batches(key, source, config.channels, progress)
-    model = standardised(batches, config) if start is None else start
-    data = Data(key, batches, model, tolerance)
+    model = standardised(batches, config, mesh) if start is None else start
+    data = Data(key, batches, model, tolerance, mesh)
     if phases is None:
         began_afresh = start is None or (history is not None and history.afresh)
         phases = _usual_phases(model, data, began_afresh)
     if start is None:
         sample = data.glimpse().trees if is_adaptive(model) else None
-        stats = data.statistics(model) if sample is None else statistics.of_trees(model, sample)[0]
+        stats = (
+            data.statistics(model)
+            if sample is None
+            else statistics.of_trees(model, sample, mesh)[0]
+        )
         model = ladder(key, model, stats, from_one=any(isinstance(p, Growth) for p in phases))
         if model.gates is not None and not any(isinstance(p, Gradient) for p in phases):
             model = dataclasses.replace(model, gates=gates.following_contrast(model.gates))

@@ -1,7 +1,7 @@
 """From pixels to what the model explains: a pyramid, and which of its values count."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from hipjax import lifting, pyramid
 from hipjax.batch import Batch
 from hipjax.hip import context
 from hipjax.hip.model import Model
-from hipjax.numerics import divide
+from hipjax.numerics import divide, pad_to
 
 
 class Level(NamedTuple):
@@ -38,7 +38,7 @@ class Analysis:
     Attributes:
         levels: finest first.
         coarsest, coarsest_present: the coarsest image `[N, channels, h, w]`, and its mask.
-        log_det: the pyramid's log-determinant, shared out over that mask.
+        log_det: the pyramid's log-determinant, shared out over the trees.
         weights: `[N]`.
         complete: whether every detail of every tree is known to count.
         padded: whether some trees may hold nothing but padding.
@@ -58,6 +58,17 @@ class Analysis:
         masks = [(level.present, bands // level.present.shape[1]) for level in self.levels]
         sites = sum(mask.sum((1, 2, 3), dtype) * times for mask, times in masks)
         return self.coarsest.shape[1] * (sites + self.coarsest_present.sum((1, 2, 3), dtype))
+
+    def values_by_tree(self) -> Array:
+        """The same, `[N, h, w]`, for each tree."""
+        count, channels, down, across = self.coarsest.shape
+        values = self.coarsest_present[:, 0].astype(self.coarsest.dtype)
+        for number, level in enumerate(reversed(self.levels)):
+            side, planes = 2**number, level.present.shape[1]
+            sites = pad_to(level.present.sum(1, values.dtype), (down * side, across * side))
+            by_tree = sites.reshape(count, down, side, across, side).sum((2, 4))
+            values += by_tree * (pyramid.BANDS // planes)
+        return channels * values
 
 
 def analyse(model: Model, flat: Batch) -> Analysis:
@@ -85,7 +96,7 @@ def analyse(model: Model, flat: Batch) -> Analysis:
         sizes = coarse_sizes
 
     counted = real if spoiled is None else real & ~spoiled
-    share = divide(jnp.stack(log_dets).sum(0), counted.sum((1, 2, 3), model.dtype))
+    share = divide(jnp.stack(log_dets).sum(0), real.sum((1, 2, 3), model.dtype))
     whole_trees = all(length % 2**config.levels == 0 for length in flat.images.shape[-2:])
     return Analysis(
         levels,
@@ -96,6 +107,26 @@ def analyse(model: Model, flat: Batch) -> Analysis:
         complete=whole_trees and flat.sizes is None and flat.missing is None,
         padded=flat.sizes is not None,
     )
+
+
+def margin_of(model: Model) -> int:
+    """How many pixels beyond its own a tree can depend on, in whole trees."""
+    config, steps = model.config, lifting.resolve(model.config.pyramid).steps
+    lifted = sum(max(-step.start, step.start + len(step.weights) - 1) for step in steps)
+    return (max(config.radius, model.neighbours.reach) + 2 * lifted) * 2**config.levels
+
+
+def inner(analysis: Analysis, margin: int) -> Analysis:
+    """Without the trees in a `margin` of pixels all round, but still with them as context."""
+
+    def cut(x: Array, level: int) -> Array:
+        sites = margin >> (level + 1)
+        return x[..., sites : x.shape[-2] - sites, sites : x.shape[-1] - sites]
+
+    levels = [Level(*(cut(x, n) for x in level)) for n, level in enumerate(analysis.levels)]
+    roots = ("coarsest", "coarsest_present", "log_det")
+    cut_roots: Any = {name: cut(getattr(analysis, name), len(levels) - 1) for name in roots}
+    return dataclasses.replace(analysis, levels=levels, **cut_roots)
 
 
 def with_edges(image: Array, margin: int, sizes: Array | None = None) -> Array:

@@ -28,6 +28,11 @@ class Offsets(NamedTuple):
     def reach(self) -> int:
         return int(np.abs(self).max(initial=0))
 
+    @property
+    def slope(self) -> int:
+        """For earlier sites: those with equal `column + slope * row` do not see each other."""
+        return 1 + int((self.across // np.maximum(-self.down, 1)).max(initial=-1))
+
 
 def window(radius: int) -> Offsets:
     return Offsets(*np.indices((2 * radius + 1,) * 2).reshape(2, -1) - radius)
@@ -46,6 +51,12 @@ def neighbourhood(window: Float[Array, "side side channels"]) -> Float[Array, " 
     pixels = window.reshape(-1, window.shape[-1])
     before, centre, after = jnp.split(pixels, [len(pixels) // 2, len(pixels) // 2 + 1])
     return jnp.concatenate([centre, before - centre, after - centre]).ravel()
+
+
+def contrasts(window: Float[Array, "side side channels"]) -> Float[Array, " context"]:
+    """`neighbourhood` with zero for the centre, so that details do not depend on brightness."""
+    channels = window.shape[-1]
+    return jnp.pad(neighbourhood(window)[channels:], (channels, 0))
 
 
 def evaluate(

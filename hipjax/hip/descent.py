@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.sharding import Mesh
 
-from hipjax import gates
+from hipjax import devices, gates
 from hipjax.hip import em
 from hipjax.hip.analysis import Analysis
-from hipjax.hip.density import log_prob_of
 from hipjax.hip.free import Free, constrain
+from hipjax.hip.model import Model
+from hipjax.hip.questions import log_prob_of
 from hipjax.numerics import all_finite
 
 LEARNING_RATE = 1e-2
@@ -43,10 +45,22 @@ def start(optimiser: optax.GradientTransformation | None, free: Free) -> list[Ar
     return jax.tree.leaves((optimiser or _adam(1)).init(free.parameters))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def descend(
+    optimiser: optax.GradientTransformation | None, batch: int, mesh: Mesh | None, *arrays: Any
+) -> tuple[Free, list[Array], Array, Array]:
+    """`_descend`, with each mini-batch shared among this host's devices."""
+    return devices.within(mesh, functools.partial(_descend, optimiser, batch, mesh))(*arrays)
+
+
+def _weighted_log_prob(model: Model, trees: Analysis) -> Array:
+    return (trees.weights * log_prob_of(model, trees)).sum()
+
+
+def _descend(
     optimiser: optax.GradientTransformation | None,
     batch: int,
+    mesh: Mesh | None,
     free: Free,
     state: list[Array],
     trees: Analysis,
@@ -59,7 +73,7 @@ def descend(
 
     def loss(parameters: dict[str, Any], chosen: Analysis) -> Array:
         model = constrain(free._replace(parameters=parameters))
-        log_likelihood = (chosen.weights * log_prob_of(model, chosen)).sum()
+        log_likelihood = devices.summed(mesh, _weighted_log_prob)(model, chosen)
         penalty = em.log_prior(model)
         if model.gates is not None:
             share = 0.25 ** jnp.arange(1, model.config.levels + 1, dtype=dtype) / model.channels

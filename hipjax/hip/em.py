@@ -8,15 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from hipjax import regression
+from hipjax import devices, regression
 from hipjax.batch import Batch
 from hipjax.collate import collate
 from hipjax.hip import statistics
 from hipjax.hip.model import Model, Tables, allowed, check_model, promoted, tables, with_tables
 from hipjax.hip.statistics import Statistics
-from hipjax.numerics import all_finite, divide, repeat_to, select, total
+from hipjax.numerics import all_finite, divide, repeat_to, select
 from hipjax.status import Info, Status, judge
 from hipjax.tree import recursions
 
@@ -28,15 +29,18 @@ def e_step(
     weights: Any = None,
     sizes: Any = None,
     missing: Any = None,
+    mesh: Mesh | None = None,
 ) -> Statistics:
     """The expected sufficient statistics of the images, summed over all leading axes.
 
     `weights`, `[...]`, says how many times each image counts. The other arguments are those of
-    `log_prob`. Integers are read at their centres: `dequantise` them first, as `fit` does.
+    `log_prob`. Integers are read at their centres: `dequantise` them first, as `fit` does. If the
+    mesh has several hosts, each gives its own images and all get the sum.
     """
     check_model(model)
+    devices.check_mesh(mesh)
     batches = collate(Batch(images, sizes, missing, weights), model.config.channels)
-    return total(statistics.of_batch(model, batch) for _, batch in batches)
+    return statistics.of_batches(model, (batch for _, batch in batches), mesh)
 
 
 def m_step(model: Model, stats: Statistics) -> Model:
@@ -59,6 +63,7 @@ def em_step(
     weights: Any = None,
     sizes: Any = None,
     missing: Any = None,
+    mesh: Mesh | None = None,
     previous: ArrayLike = -math.inf,
     tolerance: ArrayLike = 0.0,
 ) -> tuple[Model, Info]:
@@ -67,7 +72,7 @@ def em_step(
     Given the `previous` step's objective, the status also says whether this one's fell, or rose by
     less than `tolerance` nats per value.
     """
-    stats = e_step(model, images, weights=weights, sizes=sizes, missing=missing)
+    stats = e_step(model, images, weights=weights, sizes=sizes, missing=missing, mesh=mesh)
     return update(model, stats, previous, tolerance)
 
 

@@ -197,11 +197,11 @@ def promoted(model: Model, dtype: np.dtype) -> Model:
     return jax.tree.map(lambda x: x.astype(wider), model)
 
 
-def check_model(model: Model) -> None:
+def check_model(model: Model, name: str = "model") -> None:
     if not isinstance(model, Model):
-        raise TypeError(f"model: expected a hipjax.Model, got {type(model).__name__}")
+        raise TypeError(f"{name}: expected a hipjax.Model, got {type(model).__name__}")
     if model.offset.ndim != 1:
         raise ValueError(
-            f"model: expected one model, got a stack of {model.offset.shape[:-1]}. "
+            f"{name}: expected one model, got a stack of {model.offset.shape[:-1]}. "
             "Map over it with jax.vmap."
         )

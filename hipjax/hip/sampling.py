@@ -85,9 +85,7 @@ def _level(model: Model, level: int, given: _Given, grid: tuple[int, ...]) -> tu
         labels, details = _draw(model, level, given)
         return labels.reshape(grid), details
 
-    # Sites with equal `column + slope * row` do not see each other, and are drawn together.
-    (count, height, width), (down, across) = grid, model.neighbours
-    slope = 1 + int((across // np.maximum(-down, 1)).max(initial=0))
+    (count, height, width), (down, across), slope = grid, model.neighbours, model.neighbours.slope
     rows, nowhere = jnp.arange(height)[None], math.prod(grid)
 
     def index(rows: Array, columns: Array) -> Array:

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from hipjax import gates, regression
+from hipjax import devices, gates, regression
 from hipjax.batch import Batch, flatten, observed, refuse_non_finite
 from hipjax.collate import collate, infer_channels
 from hipjax.gates import Gates
@@ -52,7 +53,7 @@ def init(
     for indices, batch in batches:
         refuse_non_finite(batch, config.channels, indices)
     model = standardised([batch for _, batch in batches], config)
-    stats = total(statistics.of_batch(model, batch) for _, batch in batches)
+    stats = statistics.of_batches(model, (batch for _, batch in batches))
     return ladder(key, model, stats, from_one=False)
 
 
@@ -63,13 +64,15 @@ def with_channels(config: Config | None, images: Any) -> Config:
     return config.resolved(infer_channels(images, config.channels))
 
 
-def standardised(batches: Iterable[Batch], config: Config) -> Model:
+def standardised(batches: Iterable[Batch], config: Config, mesh: Mesh | None = None) -> Model:
     """A blank model in the units of these checked batches, which are read twice."""
-    zero = jnp.zeros(config.channels or 1)
-    mean = _mean(total(_deviations(batch, zero, config.channels) for batch in batches))
-    return _blank(
-        mean, total(_deviations(batch, mean, config.channels) for batch in batches), config
-    )
+
+    def sums(centre: Array) -> tuple[Array, Array, Array]:
+        own = total(_deviations(batch, centre, config.channels) for batch in batches)
+        return devices.over_hosts(mesh, own)
+
+    mean = _mean(sums(jnp.zeros(config.channels or 1)))
+    return _blank(mean, sums(mean), config)
 
 
 @functools.partial(jax.jit, static_argnames="channels")

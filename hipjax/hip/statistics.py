@@ -1,19 +1,22 @@
 """The E-step: expected sufficient statistics."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
-from hipjax import gates, regression
+from hipjax import devices, gates, regression
 from hipjax.batch import Batch, flatten
 from hipjax.hip import likelihood
 from hipjax.hip.analysis import Analysis, analyse
 from hipjax.hip.forest import Sites, map_trees
 from hipjax.hip.likelihood import Factors
 from hipjax.hip.model import Model, Tables, at_level, promoted, tables
-from hipjax.numerics import contract, repeat_to
+from hipjax.numerics import contract, repeat_to, total
 from hipjax.pyramid import BANDS
 from hipjax.tree import layout, recursions
 
@@ -42,15 +45,42 @@ class Statistics(NamedTuple):
 
 @jax.jit
 def of_batch(model: Model, batch: Batch) -> Statistics:
-    flat, _ = flatten(batch, model.config.channels)
+    return _of_flat(model, flatten(batch, model.config.channels)[0])
+
+
+def of_batches(model: Model, batches: Iterable[Batch], mesh: Mesh | None = None) -> Statistics:
+    """Of all hosts' batches. Each device keeps its own sum until the last of them."""
+    if mesh is None:
+        return total(of_batch(model, batch) for batch in batches)
+    by_device = total(_by_device(model, batch, mesh) for batch in batches)
+    return devices.over_hosts(mesh, devices.over_devices(mesh, by_device))
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _by_device(model: Model, batch: Batch, mesh: Mesh) -> Statistics:
+    def run(model: Model, batch: Batch) -> Statistics:
+        flat, _ = flatten(batch, model.config.channels)
+        if flat.weights is None:  # So that padding has none.
+            flat = flat._replace(weights=jnp.ones_like(flat.images[:, 0, 0, 0]))
+        return devices.sums(mesh, _of_flat)(model, flat)
+
+    return devices.within(mesh, run, apart=True)(model, batch)
+
+
+def _of_flat(model: Model, flat: Batch) -> Statistics:
     model = promoted(model, flat.images.dtype)
     return _of_analysis(model, analyse(model, flat), by_level=False)[0]
 
 
-@jax.jit
-def of_trees(model: Model, trees: Analysis) -> tuple[Statistics, Array]:
+def of_trees(model: Model, trees: Analysis, mesh: Mesh | None = None) -> tuple[Statistics, Array]:
     """The statistics, and each level's share of the log-likelihood, by which growth is judged."""
-    return _of_analysis(model, trees, by_level=True)
+    return devices.plain(mesh, _of_trees(model, trees, mesh))
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _of_trees(model: Model, trees: Analysis, mesh: Mesh | None) -> tuple[Statistics, Array]:
+    function = functools.partial(_of_analysis, by_level=True)
+    return devices.within(mesh, devices.summed(mesh, function))(model, trees)
 
 
 def _of_analysis(model: Model, analysis: Analysis, by_level: bool) -> tuple[Statistics, Array]:

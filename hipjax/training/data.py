@@ -60,7 +60,7 @@ class Batches:
 
     def __init__(self, key: Array, source: Source, channels: int | None, progress: bool):
         self.key, self.source, self.channels, self.progress = key, source, channels, progress
-        self.kept: list[Batch] | None = None
+        self.kept: list[tuple[list[int], Batch]] | None = None
         self.count: int | None = None
         self.usual_shape: tuple[int, ...] | None = None
         images = source.data.images
@@ -71,10 +71,14 @@ class Batches:
             self.kept = list(self._read())
 
     def __iter__(self) -> Iterator[Batch]:
+        return (batch for _, batch in self.numbered())
+
+    def numbered(self) -> Iterator[tuple[list[int], Batch]]:
+        """Each batch with its images' places in the data."""
         batches = self._read() if self.kept is None else self.kept
         yield from progress_bar(batches, self.progress, unit="batch", leave=False)
 
-    def _read(self) -> Iterator[Batch]:
+    def _read(self) -> Iterator[tuple[list[int], Batch]]:
         seen = 0
         for part in self.source:
             pieces = (
@@ -83,9 +87,9 @@ class Batches:
                 else self._slices(part)
             )
             for indices, batch in pieces:
-                refuse_non_finite(batch, self.channels, [seen + i for i in indices])
+                refuse_non_finite(batch, self.channels, numbers := [seen + i for i in indices])
                 # Waiting here keeps the reader from running ahead of the device without bound.
-                yield jax.block_until_ready(dequantised(self.key, batch, self.channels))
+                yield numbers, jax.block_until_ready(dequantised(self.key, batch, self.channels))
             seen += len(part.images)
         if self.count not in (None, seen) or seen == 0:
             raise ValueError(

@@ -134,6 +134,14 @@ def test_exports_with_every_contraction_at_full_precision(platform):
     assert not re.search("custom_call|triangular_solve|cholesky", text)
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_nothing_is_scattered_site_by_site(platform):
+    model, images = random_model(hj.Config.paper()), jnp.zeros((4, 256, 256))
+    text = export(lambda *x: (hj.log_prob(*x), hj.em_step(*x)), platform, model, images)
+    assert "dot_general" in text
+    assert "scatter" not in text
+
+
 def test_accelerators_get_larger_chunks():
     model, images = (
         random_model(hj.Config.paper()),

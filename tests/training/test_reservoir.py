@@ -1,18 +1,23 @@
 import numpy as np
 
-from hipjax.training.reservoir import draw
+from hipjax.training.reservoir import draw, lots
 
 
-def test_every_row_is_equally_likely_and_rows_stay_whole(rng):
-    parts = [(rows, -rows[:, None]) for rows in np.split(np.arange(40), [3, 3, 25])]
+def drawn(seed, cuts, capacity):
+    parts = np.split(np.arange(40), cuts)
+    return draw([(lots(seed, rows), (rows, -rows[:, None])) for rows in parts], capacity)
+
+
+def test_every_row_is_equally_likely_and_rows_stay_whole():
     counts = np.zeros(40)
-    for _ in range(2000):
-        (rows, negated), seen = draw(rng, parts, 10)
+    for seed in range(6000):
+        (rows, negated), seen = drawn(seed, [3, 3, 25], 10)
         assert (seen, len(set(rows))) == (40, 10)
         assert (negated[:, 0] == -rows).all()
         counts[rows] += 1
-    assert np.abs(counts / 2000 - 0.25).max() < 0.04
+    assert np.abs(counts / 6000 - 0.25).max() < 0.025
 
 
-def test_a_short_stream_is_kept_whole(rng):
-    assert sorted(draw(rng, [np.arange(4), np.arange(4, 6)], 10)[0]) == list(range(6))
+def test_batching_changes_nothing_and_a_short_stream_is_kept_whole():
+    np.testing.assert_array_equal(drawn(1, [], 10)[0][0], drawn(1, [1, 2, 30], 10)[0][0])
+    assert sorted(drawn(1, [4], 64)[0][0]) == list(range(40))
