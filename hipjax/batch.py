@@ -121,8 +121,8 @@ def grid_shape(
     return shape if channels is None else shape[:-1]
 
 
-def as_array(images: Any) -> Any:
-    """A NumPy or JAX array of real numbers."""
+def as_array(images: Any, for_jax: bool = True) -> Any:
+    """A NumPy or JAX array of real numbers; `for_jax`, only ones that JAX would not wrap."""
     listed = images if isinstance(images, list | tuple) else [images]
     if any(map(np.ma.is_masked, listed)):
         raise ValueError("images: this function cannot leave out masked pixels. Fill them first.")
@@ -136,8 +136,17 @@ def as_array(images: Any) -> Any:
         )
     if isinstance(array, np.ndarray):
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
-        _refuse_wrapping(array)
+        if for_jax:
+            _refuse_wrapping(array)
     return array
+
+
+def as_picture(image: Any, name: str = "image", for_jax: bool = True) -> Any:
+    """`as_array`, for one image `[H, W]` or `[H, W, C]`."""
+    image = as_array(image, for_jax)
+    if image.ndim not in (2, 3) or not image.size:
+        raise ValueError(f"{name}: expected one image [H, W] or [H, W, C], got shape {image.shape}")
+    return image
 
 
 def unmasked(images: Any) -> Any:

@@ -5,3 +5,13 @@ MAX_PIXELS = 2**28
 
 MAX_MODEL_BYTES = 2**30
 """The most that the arrays of a model file may unpack to."""
+
+
+def refuse_huge(shape: tuple[int, ...], max_pixels: int) -> None:
+    """Raise if an image `[H, W(, C)]` is over the limit."""
+    height, width, bands = (*shape, 1)[:3]
+    if height * width * max(bands, 3) > 3 * max_pixels:
+        raise ValueError(
+            f"an image of {height:,} x {width:,} x {bands} is over the limit of {max_pixels:,} "
+            "pixels. If it is that large, raise `max_pixels`."
+        )
