@@ -1,10 +1,23 @@
+import csv
+import functools
+
 import jax
 import numpy as np
 import pytest
 from skimage import data
 
 import hipjax as hj
-from examples import blackjax_prior, convolutional_emission, equinox_loss, slides
+from examples import (
+    blackjax_prior,
+    convolutional_emission,
+    dilemma,
+    equinox_loss,
+    faces,
+    finding,
+    plates,
+    rendering,
+    slides,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -29,10 +42,16 @@ def test_a_blackjax_chain_moves_towards_the_clean_image():
     assert mean < 0.9 * noisy
 
 
-def test_the_slides_figures_are_drawn_from_a_data_folder(tmp_path, rng):
-    (tmp_path / "faces").mkdir()
-    (tmp_path / "bsds500" / "train").mkdir(parents=True)
-    hj.io.write(tmp_path / "bsds500" / "train" / "a.png", data.camera())
+@pytest.fixture
+def folder(tmp_path, rng):
+    """Made-up data, laid out as the real data is."""
+    for name in ("faces", "plates", "bsds500/train"):
+        (tmp_path / name).mkdir(parents=True)
+    hj.io.write(tmp_path / "bsds500" / "train" / "a.png", data.camera()[:160, 150:400])
+    np.savez(tmp_path / "faces" / "cbcl19.npz", train_faces=rng.integers(0, 255, (2, 19, 19), "u1"))
+    made = [rendering.plate(rng) for _ in range(3)]
+    crops = [np.asarray(picture.resize((128, 64))) for picture, *_ in made]
+    np.savez(tmp_path / "plates" / "us_crops.npz", images=crops, text=[x[1] for x in made])
     images = rng.normal(100, 9, (12, 96, 96))
     images[:, 33:39, 58:69] = 20
     places = {
@@ -41,8 +60,36 @@ def test_the_slides_figures_are_drawn_from_a_data_folder(tmp_path, rng):
         "mouth": [(48, 70)] * 12,
     }
     people = {"person": np.arange(12), "is_test": np.zeros(12, bool)}
-    np.savez(tmp_path / "faces" / "landmarks96.npz", images=images, **places, **people)
-    faces = slides.Faces(tmp_path)
-    assert faces.patches(rng, "right", (4, 8)).max() == 20
-    slides.main(tmp_path, tmp_path, [slides.eyes])
-    assert hj.io.read(tmp_path / "slides-eyes.png").std() > 10
+    np.savez(
+        tmp_path / "faces" / "landmarks96.npz", images=images.astype(np.uint8), **places, **people
+    )
+    return tmp_path
+
+
+def test_the_slides_figures_are_drawn_from_a_data_folder(folder, rng):
+    assert slides.Faces(folder).patches(rng, "right", (4, 8)).max() == 20
+    slides.main(folder, folder, [slides.eyes])
+    assert hj.io.read(folder / "slides-eyes.png").std() > 10
+
+
+def test_the_perturbed_prior_halves_the_backbones_false_alarms():
+    alarms = dilemma.main(scenes=80)
+    assert alarms["perturbed"] <= alarms["backbone"] / 2 < alarms["parts alone"] / 2
+
+
+@pytest.mark.parametrize(("example", "size"), [(faces, {"copies": 2}), (plates, {"count": 80})])
+def test_an_application_trains_once_and_prints_rows(example, size, folder, capsys, monkeypatch):
+    monkeypatch.setitem(example.SEARCH, "windows", 3)
+    monkeypatch.setitem(example.SEARCH, "candidates", 32)
+    train = functools.partial(example.train, **size, rounds=1, tiles=10, updates=40)
+    find = functools.partial(example.find, threshold=-np.inf)
+    hj.io.write(folder / "=1+1.png", data.camera()[:160, 150:400])
+    monkeypatch.chdir(folder)
+    arguments = ["--data", ".", "--model", "kept.npz", "=1+1.png"]
+    assert finding.main("", "", train, find, example.COLUMNS, arguments) == 0
+    first = capsys.readouterr().out
+    assert finding.main("", "", None, find, example.COLUMNS, [*arguments, "absent.png"]) == 1
+    assert capsys.readouterr().out == first
+    header, row, *_ = csv.reader(first.splitlines())
+    assert header == ["file", "x", "y", "width", "height", *["text"] * (example is plates)]
+    assert row[0] == "./=1+1.png"

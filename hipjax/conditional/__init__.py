@@ -1,6 +1,6 @@
 """Conditional modelling: give a feature a chosen law, and change a null distribution no more."""
 
-from hipjax.conditional.laws import Correlation, Law, Normal, Smoothed
+from hipjax.conditional.laws import Correlation, Histogram, Law, Normal, Smoothed
 from hipjax.conditional.perturbation import (
     feature_log_ratio,
     log_ratio,
@@ -11,6 +11,7 @@ from hipjax.conditional.perturbation import (
 
 __all__ = [
     "Correlation",
+    "Histogram",
     "Law",
     "Normal",
     "Smoothed",

@@ -44,6 +44,21 @@ class Smoothed(NamedTuple):
         return jax.nn.logsumexp(each, 0) - math.log(len(self.samples))
 
 
+class Histogram(NamedTuple):
+    """The law of which bin a value is in. Bins start at `low`, and the outer two have no end."""
+
+    low: Array
+    width: Array
+    probabilities: Array
+
+    def bins(self, values: Array) -> Array:
+        places = jnp.floor((values - self.low) / self.width)
+        return jnp.clip(places, 0, len(self.probabilities) - 1).astype(jnp.int32)
+
+    def log_prob(self, values: Array) -> Array:
+        return jnp.log(self.probabilities).at[self.bins(values)].get(mode="clip")
+
+
 class Correlation(NamedTuple):
     """The law on [-1, 1] that is proportional to `(1 - c^2)^((dimension - 3) / 2) exp(tilt c)`.
 

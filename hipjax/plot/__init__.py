@@ -4,6 +4,7 @@ Those that take an image take one: `[H, W]`, or `[H, W, C]` for a model with cha
 channels are drawn as colour, and any other number as their mean.
 """
 
+from hipjax.plot.composition import parse
 from hipjax.plot.density import labels, learning_curve, overview, pyramid, samples, surprise
 from hipjax.plot.panels import sheet
 from hipjax.plot.recognition import class_samples, confusion, detections, heat_map, regions, roc
@@ -19,6 +20,7 @@ __all__ = [
     "labels",
     "learning_curve",
     "overview",
+    "parse",
     "pyramid",
     "regions",
     "roc",

@@ -2,6 +2,7 @@
 
 from hipjax.poses import Poses
 from hipjax.templates import nulls
+from hipjax.templates.contrasting import Contrast, contrast
 from hipjax.templates.density import correlations, log_ratio, posterior
 from hipjax.templates.em import em_step
 from hipjax.templates.mixture import Design, Mixture
@@ -11,11 +12,13 @@ from hipjax.templates.start import init
 from hipjax.templates.training import fit
 
 __all__ = [
+    "Contrast",
     "Design",
     "Finds",
     "Mixture",
     "Poses",
     "Scan",
+    "contrast",
     "correlations",
     "em_step",
     "find",
