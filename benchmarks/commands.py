@@ -16,15 +16,20 @@ import hipjax as hj
 from benchmarks.timing import describe_machine
 
 
-def run(title, *arguments, cache):
+def timed(*arguments, cache):
+    """The output, the seconds and the peak GiB."""
     environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
     command, start = [sys.executable, "-m", "hipjax", *map(str, arguments)], time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, title
-    seconds = time.perf_counter() - start
-    print(f"| {title} | {seconds:.2f} | {usage.ru_maxrss / 2**20:.2f} |", flush=True)
+    assert status == 0, arguments
+    return output, time.perf_counter() - start, usage.ru_maxrss / 2**20
+
+
+def run(title, *arguments, cache):
+    output, seconds, peak = timed(*arguments, cache=cache)
+    print(f"| {title} | {seconds:.2f} | {peak:.2f} |", flush=True)
     return output
 
 

@@ -4,6 +4,7 @@ They start from ready-made vectors, and their figures leave out the pyramid that
 Each function returns `{(task, form): call}`.
 """
 
+import functools
 import warnings
 
 import jax
@@ -16,11 +17,11 @@ from sklearn.mixture import GaussianMixture
 DETAILS = 3
 
 
-def dynamax(trees, labels):
+def dynamax(trees, labels, details=DETAILS):
     """The same emissions on a chain. Its E-step stands for a whole step."""
-    hmm = LinearRegressionHMM(labels, trees.shape[-1] - DETAILS, DETAILS)
+    hmm = LinearRegressionHMM(labels, trees.shape[-1] - details, details)
     parameters, _ = hmm.initialize(jax.random.key(0))
-    data = jnp.asarray(trees[..., :DETAILS]), jnp.asarray(trees[..., DETAILS:])
+    data = jnp.asarray(trees[..., :details]), jnp.asarray(trees[..., details:])
     by_image = jax.tree.map(lambda x: x.reshape(128, -1, x.shape[-1]), data)
     calls = {}
     for task, method in {"log_prob": hmm.marginal_log_prob, "em_step": hmm.e_step}.items():
@@ -60,6 +61,41 @@ def scikit_learn(trees, labels):
     return {
         ("log_prob", "float32"): lambda: mixture.score_samples(vectors),
         ("em_step", "float32"): step,
+    }
+
+
+def cirkit(trees, labels):
+    """A quad-tree circuit of equal width over each tree's 32 x 32 pixels, in PyTorch.
+
+    Its leaves are Gaussians of single pixels with no context. A backward pass, which gives the
+    expected counts, stands for a step.
+    """
+    import torch
+    from cirkit.pipeline import PipelineContext
+    from cirkit.templates.data_modalities import image_data
+
+    units = {"num_input_units": labels, "num_sum_units": labels}
+    symbolic = image_data(
+        (1, 32, 32), "quad-tree-4", input_layer="gaussian", sum_product_layer="cp-t", **units
+    )
+    circuit = PipelineContext(
+        backend="torch", semiring="lse-sum", fold=True, optimize=True
+    ).compile(symbolic)
+    pixels = torch.from_numpy(trees.reshape(len(trees), -1)[:, :1024].copy())
+
+    @torch.no_grad()
+    def score(size):
+        return [circuit(part).numpy() for part in pixels.split(size)]
+
+    def step(size):
+        for part in pixels.split(size):
+            circuit(part).sum().backward()
+
+    tasks = {"log_prob": score, "em_step": step}
+    return {
+        (task, f"chunks of {n}"): functools.partial(f, n)
+        for task, f in tasks.items()
+        for n in (32, 128)
     }
 
 

@@ -1,12 +1,14 @@
 """The paper's model against its peers, through each interface, and at each size.
 
-Runs on JAX's default device: `python -m benchmarks.speed [peers] [interfaces] [sizes] [cold]`.
+Runs on JAX's default device: `python -m benchmarks.speed [PART...]`.
 """
 
 import argparse
 import functools
 import os
 import resource
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ import numpy as np
 
 import hipjax as hj
 from benchmarks.timing import describe_machine, in_fresh_process, race, seconds
+from hipjax.numerics import contract
 
 CONFIG = hj.Config.paper(levels=5, labels=16)
 WORKLOAD = (128, 128, 128)
@@ -53,14 +56,71 @@ def against_peers():
     sites_in_a_tree = sum(4**level for level in range(CONFIG.levels))
     shape = (images.size // 4**CONFIG.levels, sites_in_a_tree, 12)
     trees = np.random.default_rng(0).standard_normal(shape, np.float32)
-    for peer in (peers.dynamax, peers.gmmx, peers.scikit_learn):
+    for peer in (peers.dynamax, peers.cirkit, peers.gmmx, peers.scikit_learn):
         for (task, form), call in peer(trees, CONFIG.labels).items():
             calls[task, f"{peer.__name__}, {form}"] = call
-    _, times = race(calls)
+    square, product = jnp.ones((2048, 2048)), jax.jit(functools.partial(contract, "ij,jk->ik"))
+    _, times = race(calls | {"product": lambda: product(square, square)}, rounds=3)
+    peak, sites = 2 * 2048**3 / times.pop("product"), trees.size // 12
+    # Whitening and the transition; then the downward pass, the counts and 91 moments a label.
+    scoring = 2 * 16 * (3 * 13 + 16)
+    for task, flops in {"log_prob": scoring, "em_step": scoring + 2 * 16 * (32 + 91)}.items():
+        share = flops * sites / times[task, "hipjax"] / peak
+        print(f"{task}: {share:.0%} of the {peak / 1e9:.0f} GFLOP/s of a matrix product")
     print("| task | code | megapixels a second | hipjax is faster by |\n|---|---|---|---|")
     for (task, code), time in sorted(times.items(), key=lambda item: (item[0][0], item[1])):
         rate, ratio = images.size / time / 1e6, time / times[task, "hipjax"]
         print(f"| {task} | {code} | {rate:.1f} | {ratio:.1f} |")
+
+
+def variants():
+    """Against the fastest peer, dynamax in chunks, on a quarter of the workload."""
+    from benchmarks import peers
+
+    print("| model | log_prob is faster by | em_step is faster by |\n|---|---|---|")
+    for name, (labels, channels) in {
+        "4 labels": (4, 1),
+        "64 labels": (64, 1),
+        "colour": (16, 3),
+    }.items():
+        images = np.stack([pictures((32, 128, 128), n) for n in range(channels)], -1).squeeze()
+        images = jnp.asarray(images, float)
+        model = hj.init(jax.random.key(0), images, hj.Config.paper(5, labels))
+        trees = np.random.default_rng(0).standard_normal((512, 341, 12 * channels), np.float32)
+        theirs = peers.dynamax(trees, labels, 3 * channels)
+        calls = {key: call for key, call in theirs.items() if key[1] == "chunks of 32"}
+        calls |= {
+            f.__name__: functools.partial(f, model, images) for f in (hj.log_prob, hj.em_step)
+        }
+        _, times = race(calls, rounds=3)
+        ratios = (times[task, "chunks of 32"] / times[task] for task in ("log_prob", "em_step"))
+        print("| {} | {:.1f} | {:.1f} |".format(name, *ratios), flush=True)
+
+
+def _scene(folder):
+    shape, path = (30_000, 30_000), Path(folder, "scene.npy")
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "u1", "fortran_order": False, "shape": shape}
+        )
+        for _ in range(30):
+            file.write(np.tile(pictures((1, 1000, 1000))[0], (1, 30)).tobytes())
+    model, scene = workload((1, 32, 32))[0], np.load(path, "r")
+    out = np.lib.format.open_memmap(Path(folder, "map.npy"), "w+", np.float32, shape)
+    times = (
+        seconds(lambda: hj.log_prob(model, scene)),
+        seconds(lambda: hj.pixel_log_prob(model, scene, out=out)),
+    )
+    return *times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def scene():
+    with tempfile.TemporaryDirectory() as folder:
+        print(
+            "30,000 x 30,000: scored in {:.0f} s, mapped in {:.0f} s, {:.2f} GB".format(
+                *in_fresh_process(_scene, folder)
+            )
+        )
 
 
 def interfaces():
@@ -132,7 +192,14 @@ def cold():
         print(f"| {name} | {cells} |")
 
 
-PARTS = {"cold": cold, "peers": against_peers, "interfaces": interfaces, "sizes": sizes}
+PARTS = {
+    "cold": cold,
+    "scene": scene,
+    "peers": against_peers,
+    "variants": variants,
+    "interfaces": interfaces,
+    "sizes": sizes,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

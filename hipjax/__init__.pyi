@@ -1,11 +1,14 @@
 from . import anomaly as anomaly
 from . import classify as classify
+from . import codec as codec
+from . import compose as compose
 from . import conditional as conditional
 from . import emissions as emissions
 from . import io as io
 from . import plot as plot
 from . import pyramid as pyramid
 from . import radar as radar
+from . import restore as restore
 from . import segment as segment
 from . import templates as templates
 from . import tree as tree
@@ -36,8 +39,8 @@ from .hip.start import init as init
 from .hip.statistics import Statistics as Statistics
 from .io.models import load as load
 from .io.models import save as save
-from .io.packaged import pretrained as pretrained
 from .noise import dequantise as dequantise
+from .priors import pretrained as pretrained
 from .status import Info as Info
 from .status import Status as Status
 from .training.loop import History as History

@@ -8,7 +8,19 @@ from collections.abc import Sequence
 import typer
 
 import hipjax as hj
-from hipjax.cli import anomaly, bench, classify, density, fit, inspect, say, segment, templates
+from hipjax.cli import (
+    anomaly,
+    bench,
+    classify,
+    codec,
+    density,
+    fit,
+    inspect,
+    restore,
+    say,
+    segment,
+    templates,
+)
 
 app = typer.Typer(
     help="Generative image models with exact log-probabilities.",
@@ -23,6 +35,9 @@ for command in (
     density.sample,
     inspect.inspect,
     segment.segment,
+    *(restore.denoise, restore.inpaint, restore.upscale, restore.deblur, restore.fuse),
+    restore.fit_denoiser,
+    *(codec.compress, codec.decompress),
     bench.bench,
 ):
     app.command()(command)

@@ -19,7 +19,7 @@ FAR = 30
 
 def load(name: str, kind: type | None = None) -> hj.io.Prepared:
     """A model file, or the packaged model of that name if there is no such file."""
-    from hipjax.io.packaged import NAMES
+    from hipjax.priors import NAMES
 
     if name in NAMES and not Path(name).exists():
         prepared = hj.io.Prepared(hj.pretrained(name), hj.io.Preparation(dtype="uint8"))
@@ -31,6 +31,22 @@ def load(name: str, kind: type | None = None) -> hj.io.Prepared:
         found = type(prepared.fitted).__name__
         raise ValueError(f"this command needs a {kind.__name__}, but {name} holds a {found}")
     return prepared
+
+
+def prior(name: str | None) -> Any:
+    """What --prior names, if anything. It must describe files as they are."""
+    if name is None:
+        return None
+    fitted, preparation = load(name)
+    if preparation.changes_units or not isinstance(fitted, hj.Model | hj.restore.Denoiser):
+        raise ValueError(f"--prior: {name} is not a model of images in their own units")
+    return fitted
+
+
+def one_image(path: Path, **options: Any) -> Any:
+    if (frames := hj.io.read_header(path, **options).frames) > 1:
+        raise ValueError(f"this command takes one image, but {path} holds {frames}")
+    return hj.io.read(path, **options)
 
 
 def files_for(

@@ -64,6 +64,15 @@ def _describe(fitted: Any, key: Any) -> tuple[dict[str, Any], Any]:
             "threshold": hj.anomaly.threshold(fitted),
         }
         return summary, lambda: hj.plot.overview(key, fitted.model)
+    if isinstance(fitted, hj.restore.Denoiser):
+        steps = 0 if fitted.cascade is None else len(fitted.cascade.rate)
+        summary = _model(fitted.model) | {"kind": "denoiser", "cascade_steps": steps}
+        return summary, lambda: hj.plot.overview(key, fitted.model)
+    if isinstance(fitted, hj.compose.Hierarchy):
+        own = fitted.structure
+        summary = {"kind": "hierarchy", "objects": list(own.objects), "parts": list(own.parts)}
+        largest = max(fitted.terminals.values(), key=lambda x: x.mixture.filters.size)
+        return summary, lambda: hj.plot.sheet([largest.mixture.templates[:8]], "templates")
     raise ValueError(f"cannot inspect a {type(fitted).__name__}: expected one fitted model")
 
 

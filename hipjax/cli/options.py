@@ -20,6 +20,10 @@ def size_option(help: str) -> Any:
 Inputs = Annotated[
     list[Path], Argument(metavar="FILES...", help="Image files, or folders of them.")
 ]
+Input = Annotated[Path, Argument(metavar="FILE", help="An image file.")]
+Prior = Annotated[
+    str | None, Option(help="A model of your own kind of images. By default, one of photographs.")
+]
 ModelFile = Annotated[
     str, Argument(metavar="MODEL", help="A model file, or natural-grey or natural-colour.")
 ]

@@ -58,11 +58,13 @@ class Options:
             as depths or times. By default, what the file declares.
         no_data: a value that marks missing pixels, besides any that the file declares.
         max_pixels: a header that claims more is refused before memory is allocated.
+        opaque_only: a pixel is missing if it is transparent at all, and not only if more than half.
     """
 
     pages: Layout | None = None
     no_data: float | None = None
     max_pixels: int = MAX_PIXELS
+    opaque_only: bool = False
 
     def __post_init__(self) -> None:
         if self.pages not in ("bands", "frames", None):
@@ -134,7 +136,8 @@ class File:
             masks.append(tiff.is_no_data(pixels, self.options.no_data))
         pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
         pixels = to_eight_bits(pixels, 1) if pixels.dtype == bool else pixels
-        if not np.any(missing := np.any(masks, 0)):
+        least = 0.25 if self.options.opaque_only else 1
+        if not np.any(missing := np.any([mask >= least for mask in masks], 0)):
             return pixels
         return np.ma.array(pixels, mask=missing[..., None].repeat(pixels.shape[-1], -1))
 

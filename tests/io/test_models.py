@@ -35,7 +35,7 @@ def test_round_trip_is_exact(path, model, images):
 
 
 def test_format_version_1_still_gives_the_same_density():
-    model, image, log_prob = hj.load(Path(__file__).with_name("version1.npz"))
+    model, image, log_prob = hj.load(Path(__file__).parents[1] / "formats" / "version1-model.npz")
     assert_close(hj.log_prob(model, image), log_prob)
 
 

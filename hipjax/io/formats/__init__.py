@@ -12,7 +12,7 @@ Layout: TypeAlias = Literal["bands", "frames"]
 """Whether a file's pages are the bands of one image, or are separate images."""
 
 Plane: TypeAlias = tuple[np.ndarray, np.ndarray | None]
-"""Pixels `[H, W, bands]`, and any mask `[H, W]` of those that hold no data."""
+"""Pixels `[H, W, bands]`, and any mask `[H, W]`: 1 for no data, 0.25 if a little transparent."""
 
 
 class Pages(NamedTuple):
@@ -36,7 +36,8 @@ class Pages(NamedTuple):
 def without_alpha(pixels: np.ndarray, alpha: int = -1) -> Plane:
     """Pixels that are less than half opaque are missing."""
     opaque = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
-    return np.delete(pixels, alpha, -1), pixels[..., alpha] < opaque / 2
+    clear, faint = (pixels[..., alpha] < least for least in (opaque / 2, opaque))
+    return np.delete(pixels, alpha, -1), np.maximum(clear, faint * np.float16(0.25))
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

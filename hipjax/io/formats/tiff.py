@@ -179,7 +179,7 @@ def is_no_data(pixels: np.ndarray, value: float) -> np.ndarray:
 
 
 def _either(a: np.ndarray | None, b: np.ndarray) -> np.ndarray:
-    return b if a is None else a | b
+    return b if a is None else np.maximum(a, b)
 
 
 def _fields(tiff: Any, page: Any) -> dict[str, Any]:

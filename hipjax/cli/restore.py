@@ -1,0 +1,198 @@
+"""`hipjax denoise`, `inpaint`, `upscale`, `deblur`, `fuse` and `fit-denoiser`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+import hipjax as hj
+from hipjax.cli import inputs, runtime, say
+from hipjax.cli import options as o
+from hipjax.limits import MAX_PIXELS
+
+Sigma = Annotated[
+    float | None, Option(min=0, help="The noise level, in the file's units. By default, estimated.")
+]
+Slight = Annotated[float, Option(min=0, help="The level of any noise, in the file's units.")]
+Noise = Annotated[Literal["gaussian", "poisson", "speckle"], Option(help="The kind of noise.")]
+Factor = Annotated[int, Option(min=1, max=8, help="How many times larger, each way.")]
+
+
+def denoise(
+    file: o.Input,
+    output: o.Output,
+    sigma: Sigma = None,
+    noise: Noise = "gaussian",
+    prior: o.Prior = None,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    force: o.Force = False,
+) -> None:
+    """Remove noise from an image."""
+    image = _read(file, output, force, pages=pages, no_data=no_data, max_pixels=max_pixels)
+    own = inputs.prior(prior)
+    level = hj.restore.estimate_sigma(image, noise=noise) if sigma is None else sigma
+    result = _around_holes(lambda x: hj.restore.denoise(x, level, prior=own, noise=noise), image)
+    hj.io.write(output, result, like=file)
+
+
+def inpaint(
+    file: o.Input,
+    output: o.Output,
+    mask: Annotated[
+        Path | None, Option(help="An image of the same size, white where pixels are missing.")
+    ] = None,
+    sigma: Slight = 0.0,
+    prior: o.Prior = None,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    force: o.Force = False,
+) -> None:
+    """Fill the pixels that are transparent, hold no data, or are white in a mask."""
+    import numpy as np
+
+    image = _read(file, output, force, pages=pages, no_data=no_data, max_pixels=max_pixels)
+    missing = _holes(image)
+    if mask is not None:
+        marks = np.ma.filled(inputs.one_image(mask, max_pixels=max_pixels), 0)
+        if marks.shape[:2] != missing.shape:
+            raise ValueError(f"{mask} is {marks.shape[:2]}, but {file} is {missing.shape}")
+        missing = missing | (np.atleast_3d(marks).max(-1) > marks.max() / 2)
+    if not missing.any():
+        raise ValueError(f"no pixel of {file} is missing. Mark some with --mask or --no-data.")
+    result = hj.restore.inpaint(image, missing, sigma=sigma, prior=inputs.prior(prior))
+    hj.io.write(output, result, like=file)
+
+
+def upscale(
+    file: o.Input,
+    output: o.Output,
+    factor: Factor = 2,
+    sigma: Slight = 0.0,
+    prior: o.Prior = None,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    force: o.Force = False,
+) -> None:
+    """Enlarge an image."""
+    image = _read(file, output, force, pages=pages, no_data=no_data, max_pixels=max_pixels)
+    options = {"sigma": sigma, "prior": inputs.prior(prior), "max_pixels": max_pixels}
+    result = _around_holes(lambda x: hj.restore.upscale(x, factor, **options), image)
+    hj.io.write(output, result, like=file)
+
+
+def deblur(
+    file: o.Input,
+    output: o.Output,
+    kernel: Annotated[Path | None, Option(help="A grey image of a blurred point.")] = None,
+    gaussian: Annotated[
+        float | None, Option(min=0.1, max=50, help="Or a Gaussian blur's deviation, in pixels.")
+    ] = None,
+    sigma: Sigma = None,
+    prior: o.Prior = None,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    force: o.Force = False,
+) -> None:
+    """Undo a known blur."""
+    import numpy as np
+
+    if kernel is not None and gaussian is None:
+        point = np.ma.filled(inputs.one_image(kernel, max_pixels=max_pixels), 0)
+    elif gaussian is not None and kernel is None:
+        reach = round(4 * gaussian + 0.5)
+        point = np.outer(*[np.exp(-0.5 * (np.arange(-reach, reach + 1) / gaussian) ** 2)] * 2)
+    else:
+        raise ValueError("say what the blur is, with either --kernel or --gaussian")
+    image = _read(file, output, force, pages=pages, no_data=no_data, max_pixels=max_pixels)
+    own = inputs.prior(prior)
+    level = hj.restore.estimate_sigma(image) if sigma is None else sigma
+    result = _around_holes(lambda x: hj.restore.deblur(x, point, level, prior=own), image)
+    hj.io.write(output, result, like=file)
+
+
+def fuse(
+    places: o.Inputs,
+    output: o.Output,
+    factor: Factor = 1,
+    sigma: Sigma = None,
+    prior: o.Prior = None,
+    pages: o.Pages = None,
+    no_data: o.NoData = None,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    force: o.Force = False,
+) -> None:
+    """Merge shifted frames of one scene into one image, aligned with the first."""
+    from hipjax.io.writing import check_suffix
+
+    runtime.check_output(output, force)
+    files = hj.io.open_folder(*places, pages=pages, no_data=no_data, max_pixels=max_pixels)
+    frames = [frame for path in files.paths for frame in files.frames(path)]
+    check_suffix(output, frames[0].dtype, (*frames[0].shape, 1)[2])
+    runtime.start()
+    options = {"sigma": sigma, "prior": inputs.prior(prior), "max_pixels": max_pixels}
+    hj.io.write(output, hj.restore.fuse(frames, factor=factor, **options), like=files.paths[0])
+
+
+def fit_denoiser(
+    folder: Annotated[Path, Argument(help="Images of the kind to be restored.")],
+    output: o.Output,
+    noisy: Annotated[bool, Option("--noisy", help="The images are noisy, not clean.")] = False,
+    sigma: Sigma = None,
+    noise: Noise = "gaussian",
+    steps: Annotated[int, Option(min=1, help="How long to learn from clean images.")] = 20,
+    pages: o.Pages = None,
+    max_pixels: o.MaxPixels = MAX_PIXELS,
+    seed: o.Seed = 0,
+    force: o.Force = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Train a --prior for denoise, inpaint, upscale, deblur and fuse."""
+    if not noisy and (sigma is not None or noise != "gaussian"):
+        raise ValueError("--sigma and --noise describe the training images, so they need --noisy")
+    runtime.check_output(output, force)
+    files = hj.io.open_folder(folder, pages=pages, max_pixels=max_pixels, progress=not quiet)
+    key, images = runtime.start(seed), files.images()
+    if noisy:
+        denoiser, _ = hj.restore.fit_noisy(key, images, sigma, noise=noise, progress=not quiet)
+    else:
+        denoiser, _ = hj.restore.fit(key, images, steps=steps, progress=not quiet)
+    hj.save(output, denoiser)
+    if not quiet:
+        say(f"wrote {output}, from {len(images)} images")
+
+
+def _read(file: Path, output: Path, force: bool, **options: Any) -> Any:
+    """The image, once it is known that the result can be written."""
+    from hipjax.io.writing import check_suffix
+
+    runtime.check_output(output, force)
+    image = inputs.one_image(file, **options)
+    check_suffix(output, image.dtype, (*image.shape, 1)[2])
+    runtime.start()
+    return image
+
+
+def _holes(image: Any) -> Any:
+    import numpy as np
+
+    return np.atleast_3d(np.ma.getmaskarray(image)).any(-1)
+
+
+def _around_holes(function: Callable[[Any], Any], image: Any) -> Any:
+    """Pixels with no data are filled for the work, and marked again in the result."""
+    import numpy as np
+
+    if not (holes := _holes(image)).any():
+        return function(image)
+    result = np.atleast_3d(function(hj.restore.inpaint(image, steps=1).clip(float(image.min()))))
+    factor = len(result) // len(image)
+    holes = holes.repeat(factor, 0).repeat(factor, 1)
+    return np.ma.array(result, mask=np.broadcast_to(holes[..., None], result.shape))
