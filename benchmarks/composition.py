@@ -179,7 +179,8 @@ def rendered_scene(rng, background, has_plate):
 def rendered_plates(data, models):
     rng, paths = np.random.default_rng(0), hj.io.find(data / "bsds500" / "val")
     scenes = [rendered_scene(rng, finding.grey(paths[n % 100]), n % 3 > 0) for n in range(150)]
-    _scored("rendered", hj.load(models / "plates.npz"), scenes)
+    _scored("rendered", hierarchy := hj.load(models / "plates.npz"), scenes)
+    _scored("rendered, with the format", plates.of_format(hierarchy, "LLLDDDD"), scenes)
 
 
 def pictures(data, models):

@@ -55,7 +55,7 @@ def worn(rng, picture, shrink, noise):
     return np.asarray(Image.open(file).resize(picture.size, Image.Resampling.BICUBIC))
 
 
-def main(name, description, train, find, columns, arguments=None):
+def main(name, description, train, find, columns, arguments=None, narrow=None):
     """Train unless a model is kept, print a row of CSV for each object, and return the status."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE")
@@ -63,6 +63,8 @@ def main(name, description, train, find, columns, arguments=None):
     kept = platformdirs.user_cache_path("hipjax", appauthor=False) / f"{name}.npz"
     parser.add_argument("--model", type=Path, default=kept, help="where the model is kept")
     parser.add_argument("--parts", action="store_true", help="add the columns of the parts")
+    if narrow is not None:
+        parser.add_argument("--format", help=narrow.__doc__)
     options, status = parser.parse_args(arguments), 0
     try:
         if not options.model.exists():
@@ -72,6 +74,8 @@ def main(name, description, train, find, columns, arguments=None):
             print(f"training {options.model}, which takes some minutes", file=sys.stderr)
             hj.save(options.model, train(jax.random.key(0), options.data))
         hierarchy = hj.load(options.model)
+        if narrow is not None and options.format:
+            hierarchy = narrow(hierarchy, options.format)
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
     columns = ["file", "x", "y", "width", "height", *columns[0], *(columns[1] * options.parts)]

@@ -137,6 +137,34 @@ def strictest(hierarchy, images, missed=0.15):
     return hierarchy._replace(log_rates=hierarchy.log_rates | {"plate": rate})
 
 
+def of_format(hierarchy, pattern):
+    """A reader of one format, such as LLLDDDD: L is a letter, D a digit and X either."""
+    if not re.fullmatch("[LDX]{4,8}", pattern):
+        raise ValueError(f"--format: expected four to eight of L, D and X, got {pattern!r}")
+    either, structure = hierarchy.terminals["character"], hierarchy.structure
+    allowed = {"L": "[A-Z0]", "D": "[0-9]", "X": "."}
+
+    def terminal(kind):
+        kept = [bool(re.match(allowed[kind], label)) for label in either.labels]
+        templates = np.repeat(kept, len(either.mixture.filters) // len(kept))
+        mixture = jax.tree.map(lambda x: x[templates], either.mixture)
+        labels = tuple(itertools.compress(either.labels, kept))
+        labels = tuple(x.replace("0", "O") if kind == "L" else x for x in labels)
+        return dataclasses.replace(either, mixture=mixture, labels=labels)
+
+    parts = {kind: terminal(kind) for kind in set(pattern)}
+    plate = Composition([[NEXT._replace(part=kind) for kind in pattern]], PLATE.perturbations)
+    parts |= {"glance": hierarchy.terminals["glance"], "plate": plate}
+    own = compose.declare(
+        parts, scales=structure.scales, step=structure.lattice.step, focus=structure.focus
+    )
+    return own._replace(
+        log_rates={x: hierarchy.log_rates.get(x, hierarchy.log_rates["character"]) for x in parts},
+        laws=hierarchy.laws,
+        log_masses={"plate": hierarchy.log_masses["plate"][len(pattern) - 4, None]},
+    )
+
+
 def find(hierarchy, image, **options):
     parse = compose.parse(hierarchy, image, **SEARCH | options)
     strings = compose.objects(hierarchy, parse)
@@ -151,11 +179,15 @@ def find(hierarchy, image, **options):
         pitch = np.median(np.diff([child.box[1] for child in plate.children])) / tall
         box = row, column, height + tall * (0.9 if pitch < 0.56 else 0.4), width + 0.7 * tall
         # O and 0 are one template, so a letter beside it and no digit decides.
-        text = re.sub(r"(?<=[A-Z])0(?!\d)|(?<!\d)0(?=[A-Z])", "O", plate.text)
+        guess = re.sub(r"(?<=[A-Z])0(?!\d)|(?<!\d)0(?=[A-Z])", "O", plate.text)
+        text = "".join(
+            "0" if x.part == "D" and c == "O" else c
+            for x, c in zip(plate.children, guess, strict=True)
+        )
         yield finding.corner_and_size(*box) | {"text": text, "log_odds": round(float(odds), 1)}
 
 
 COLUMNS = ["text"], ["log_odds"]
 
 if __name__ == "__main__":
-    sys.exit(finding.main("plates", __doc__, train, find, COLUMNS))
+    sys.exit(finding.main("plates", __doc__, train, find, COLUMNS, narrow=of_format))

@@ -93,3 +93,8 @@ def test_an_application_trains_once_and_prints_rows(example, size, folder, capsy
     header, row, *_ = csv.reader(first.splitlines())
     assert header == ["file", "x", "y", "width", "height", *["text"] * (example is plates)]
     assert row[0] == "./=1+1.png"
+    if example is plates:
+        narrow = plates.of_format(hj.load("kept.npz"), "LDDL")
+        found = [row["text"] for row in find(narrow, data.camera()[:160, 150:400])]
+        assert found
+        assert all(text[1:3].isdigit() and text[::3].isalpha() for text in found)
