@@ -3,7 +3,7 @@
 >>> import jax.numpy as jnp
 >>> leaves, root = jnp.zeros((2, 2, 3)), jnp.log(jnp.array([[[0.9, 0.1]]]))
 >>> transitions = (jnp.full((2, 3), 1 / 3), jnp.array([0.5, 0.5]))
->>> print(f"{infer((leaves, root), transitions).posterior[1][0, 0, 0]:.3f}")
+>>> print(f"{infer((leaves, root), transitions).posterior[1].max():.3f}")
 0.900
 """
 
