@@ -90,6 +90,20 @@ def problems(data):
     print(f"inpainted pixels within two spreads of the mean: {np.mean(inside):.2f}")
 
 
+def own_denoisers(_):
+    """The top of a photograph of bricks teaches, and its bottom is denoised."""
+    brick, rng = samples.brick().astype(np.float32), np.random.default_rng(0)
+    noisy, options = brick + np.float32(rng.normal(0, 25, brick.shape)), {"progress": False}
+    priors = {
+        "packaged": None,
+        "fit": restore.fit(KEY, [brick[:384]], **options)[0],
+        "fit_noisy": restore.fit_noisy(KEY, [noisy[:384]], **options)[0],
+        "a Model": hj.fit(KEY, [brick[:384]], **options)[0],
+    }
+    for name, prior in priors.items():
+        row(name, [restore.denoise(noisy[384:], 25, prior=prior)], [brick[384:]])
+
+
 def _huge(task):
     image = np.resize(np.tile(samples.astronaut(), (1, 12, 1))[:, :6000], (4000, 6000, 3))
     start = time.perf_counter()
@@ -172,7 +186,8 @@ def pictures(_):
 
 
 PARTS = {
-    f.__name__: f for f in (denoising, speed, problems, memory, compression, own_prior, pictures)
+    f.__name__: f
+    for f in (denoising, speed, problems, own_denoisers, memory, compression, own_prior, pictures)
 }
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ def strictest(hierarchy, images, missed=0.15):
     """The backgrounds have no lettering, as streets have. So be as strict as real plates allow."""
     search = SEARCH | {"windows": 3, "threshold": -np.inf}
     odds = [float(compose.parse(hierarchy, image, **search).log_odds[0]) for image in images]
-    rate = hierarchy.log_rates["plate"] - max(np.quantile(odds, missed, method="lower"), 0)
+    rate = hierarchy.log_rates["plate"] - max(np.quantile(odds or [0], missed, method="lower"), 0)
     return hierarchy._replace(log_rates=hierarchy.log_rates | {"plate": rate})
 
 

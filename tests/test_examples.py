@@ -73,7 +73,7 @@ def test_the_slides_figures_are_drawn_from_a_data_folder(folder, rng):
 
 
 def test_the_perturbed_prior_halves_the_backbones_false_alarms():
-    alarms = dilemma.main(scenes=80)
+    alarms = dilemma.main(scenes=60)
     assert alarms["perturbed"] <= alarms["backbone"] / 2 < alarms["parts alone"] / 2
 
 

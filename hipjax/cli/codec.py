@@ -34,7 +34,10 @@ def compress(
     if image.dtype.kind == "f":
         raise ValueError(f"cannot compress {file}: it holds floats, and the codec takes integers")
     data = hj.codec.compress(
-        image, prior=inputs.prior(prior), max_error=max_error, max_pixels=max_pixels
+        image,
+        prior=inputs.prior(prior, may_denoise=False),
+        max_error=max_error,
+        max_pixels=max_pixels,
     )
     with replacing(output) as stream:
         stream.write(data)
@@ -51,7 +54,7 @@ def decompress(
 ) -> None:
     """Write a compressed image in the format that the output's suffix names."""
     runtime.check_output(output, force)
-    own = inputs.prior(prior)
+    own = inputs.prior(prior, may_denoise=False)
     try:
         image = hj.codec.decompress(file.read_bytes(), prior=own, max_pixels=max_pixels)
     except ValueError as error:

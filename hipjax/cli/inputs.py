@@ -33,12 +33,13 @@ def load(name: str, kind: type | None = None) -> hj.io.Prepared:
     return prepared
 
 
-def prior(name: str | None) -> Any:
+def prior(name: str | None, may_denoise: bool = True) -> Any:
     """What --prior names, if anything. It must describe files as they are."""
     if name is None:
         return None
     fitted, preparation = load(name)
-    if preparation.changes_units or not isinstance(fitted, hj.Model | hj.restore.Denoiser):
+    kinds = (hj.Model, hj.restore.Denoiser) if may_denoise else hj.Model
+    if preparation.changes_units or not isinstance(fitted, kinds):
         raise ValueError(f"--prior: {name} is not a model of images in their own units")
     return fitted
 

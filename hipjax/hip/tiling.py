@@ -67,6 +67,8 @@ def pixel_log_prob(
     out = np.zeros(grid, model.dtype) if out is None else out
     if not isinstance(out, np.ndarray) or out.shape != grid or out.dtype.kind != "f":
         raise ValueError(f"out: expected NumPy floats of shape {grid}, got {np.shape(out)}")
+    if isinstance(data.images, np.ndarray) and np.may_share_memory(out, data.images):
+        raise ValueError("out: it overlaps the images, which would be overwritten")
     for index, image, holes in _singly(model, data):
         out[index][len(image) :], out[index][:, image.shape[1] :] = 0, 0
         for window, (terms, _) in _answers(_pixels_of_window, model, image, holes, None, mesh, out):
@@ -138,9 +140,8 @@ def _trees_of_window(model: Model, _: Batch, analysis: Analysis) -> tuple[Array,
 
 
 def _pixels_of_window(model: Model, flat: Batch, analysis: Analysis) -> tuple[Array, Array]:
-    return questions.shared_out(
-        model, flat, questions.site_terms(model, analysis)
-    ), analysis.values()
+    terms = questions.site_terms(model, analysis)
+    return questions.shared_out(model, flat, terms), analysis.values()
 
 
 def _is_huge(images: Any, channels: int | None) -> bool:

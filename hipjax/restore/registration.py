@@ -35,6 +35,9 @@ def shifts_of(frames: Array) -> Array:
         def improve(_: int, shift: Array) -> Array:
             counted = in_view(jnp.stack([shift - 3, shift + 3]), shape).all(0) & inside
             slopes = jnp.where(counted[..., None], jax.jacfwd(moved)(shift), 0)
+            # Centred slopes ignore a difference in brightness.
+            mean = divide(slopes.sum((0, 1), keepdims=True), counted.sum(dtype=slopes.dtype))
+            slopes = jnp.where(counted[..., None], slopes - mean, 0)
             normal = contract("hwi,hwj->ij", slopes, slopes) + 1e-9 * jnp.eye(2, dtype=shift.dtype)
             step = jnp.linalg.solve(normal, contract("hwi,hw->i", slopes, frame - moved(shift)))
             return shift + jnp.clip(step, -0.5, 0.5)

@@ -19,7 +19,7 @@ _NEVER = np.iinfo(np.uint64).max
 def lots(seed: int, *names: np.ndarray) -> np.ndarray:
     """Random integers for rows that are named by these broadcasting arrays of integers."""
     x = np.array([seed], np.uint64)
-    for name in names:  # SplitMix64's finaliser.
+    for name in (np.zeros(1), *names):  # SplitMix64's finaliser.
         x = x + (name.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
         x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
         x = (x ^ (x >> 27)) * 0x94D049BB133111EB

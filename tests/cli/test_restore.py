@@ -53,6 +53,8 @@ def test_compress_and_decompress(hipjax):
     status, _, message = hipjax("decompress", "cut.hipz", "-o", "c.png")
     assert (status, Path("c.png").exists()) == (1, False)
     assert "cut short" in message
+    hj.save("denoiser.npz", hj.restore.packaged())
+    assert "--prior" in hipjax("compress", "a.png", "-o", "d", "--prior", "denoiser.npz")[2]
 
 
 @pytest.mark.parametrize("alpha", [0, 254])

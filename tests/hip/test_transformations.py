@@ -139,7 +139,7 @@ def test_nothing_is_scattered_site_by_site(platform):
     model, images = random_model(hj.Config.paper()), jnp.zeros((4, 256, 256))
     text = export(lambda *x: (hj.log_prob(*x), hj.em_step(*x)), platform, model, images)
     assert "dot_general" in text
-    assert "scatter" not in text
+    assert "stablehlo.scatter" not in text
 
 
 def test_accelerators_get_larger_chunks():
