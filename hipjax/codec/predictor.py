@@ -58,6 +58,8 @@ class Level:
         self.mixing = _table(mixing[np.ix_(labels, components)])
         self.labels, self.first, self.details = len(labels), 1 + channels, BANDS * channels
 
+        self.is_finest = level == 0
+
         coefficients, log_spread = (x[level, components].swapaxes(0, 1) for x in model.emissions)
         size = coefficients.shape[-1]
         earlier = np.tri(self.details, size, size - self.details - 1)[:, None]
@@ -79,6 +81,8 @@ class Level:
         self, x: np.ndarray, parents: np.ndarray, coder: Callable[[int, Forecast], np.ndarray]
     ) -> np.ndarray:
         """Forecast the details of sites one by one, and return the posterior of their labels.
+
+        On the finest level nothing needs that, and it is empty.
 
         Args:
             x: the vectors of `regression`. Each detail is filled in once it is known.
@@ -105,6 +109,8 @@ class Level:
             own = fixed.logarithm(np.floor(spread), UNIT_BITS)
             variety = own - np.floor(_dot(weights, log_spread) / total)
             x[detail - self.details] = value = coder(detail, Forecast(mean, own, variety))
+            if self.is_finest and detail == self.details - 1:
+                return prior[:0]
             cost += log_spread
             cost += look_up(_HALF_SQUARES, abs(means - value) * _DISTANCE_STEPS / width)
             likelihood = look_up(fixed.decays(_WEIGHT_BITS), cost - cost.min(0))

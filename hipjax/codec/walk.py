@@ -47,7 +47,7 @@ def walk(
     for level in reversed(range(len(levels))):
         finer = level_shape(shape, level)
         details, beliefs = _level(
-            coder, levels[level], reading, image, given[level], beliefs, finer, level > 0
+            coder, levels[level], reading, image, given[level], beliefs, finer
         )
         image = _merge(image, details)[:, : finer[0], : finer[1]]
     return image
@@ -94,7 +94,6 @@ def _level(
     details: np.ndarray | None,
     parents: np.ndarray,
     finer: tuple[int, ...],
-    has_children: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The details `[3 * channels, h, w]` of one level, and the posterior of its labels."""
     channels, height, width = coarse.shape
@@ -139,7 +138,7 @@ def _level(
         flat[some] = coder.code(flat[some], *arguments)
         return fixed.clamp(flat[where] * gain + shift, -LARGEST, LARGEST)
 
-    beliefs = np.zeros((level.labels * has_children, height, width), np.int16)
+    beliefs = np.zeros((0 if level.is_finest else level.labels, height, width), np.int16)
     for rows, columns in _wavefronts(height, width, earlier.slope):
         at = (rows + margin) * stride + (columns + margin)
         x = flat[places + at].astype(float)
@@ -151,7 +150,7 @@ def _level(
             parents[:, rows >> 1, columns >> 1].astype(float),
             functools.partial(code, at, _present(rows, columns, finer)),
         )
-        if has_children:
+        if not level.is_finest:
             beliefs[:, rows, columns] = posterior
     return inside, beliefs
 

@@ -36,5 +36,4 @@ def editions(name: str) -> list[Path]:
 @functools.cache
 def read(path: Path) -> Any:
     """A packaged file, with NumPy arrays, which belong to no trace and no device."""
-    with jax.ensure_compile_time_eval():
-        return jax.device_get(records.read(path, records.HIP, MAX_MODEL_BYTES))
+    return records.read(path, records.HIP, MAX_MODEL_BYTES, on_host=True)

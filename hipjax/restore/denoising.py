@@ -2,13 +2,18 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from hipjax import chunks
 from hipjax.hip.model import Model
+from hipjax.numerics import divide
 from hipjax.restore import noise as kinds
-from hipjax.restore.denoiser import Denoiser, copies, correction, over_planes, resolve
+from hipjax.restore.denoiser import Denoiser, copies, correction, over_planes, packaged, resolve
 from hipjax.restore.inputs import planes_of, shaped_like
+
+_PROBE = 0.1
 
 
 def denoise(
@@ -38,7 +43,7 @@ def denoise(
     gain = copies(planes)
 
     def change(white: Array) -> Array:
-        return over_planes(lambda plane: gain * correction(denoiser, plane / gain), white)
+        return over_planes(lambda plane: gain * _correction(denoiser, plane / gain), white)
 
     white = kinds.whitened(planes, sigma, noise)
     if noise == "gaussian":
@@ -48,8 +53,25 @@ def denoise(
         clean = kinds.mean_count(white) * sigma**2
     else:
         white *= jnp.sqrt(jnp.expm1(sigma**2))
-        if denoiser.cascade is not None:  # One that saw the noisy logs already allows for the tail.
-            white = kinds.speckle_about(planes, white, sigma)
-            white = (white + change(white)) * sigma
-        clean = jnp.exp(white)
+        white = kinds.speckle_about(planes, white, sigma)
+        clean = jnp.exp((white + change(white)) * sigma)
     return shaped_like(jnp.where(given > 0, clean, planes), image)
+
+
+def _correction(denoiser: Denoiser, noisy: Array) -> Array:
+    """A density learned from little data is noisy, so it is blended with the packaged cascade.
+
+    The blend minimises Stein's unbiased estimate of the error, with one random probe for the
+    divergence. So a prior counts as far as it helps on this image.
+    """
+    if denoiser.cascade is not None:
+        return correction(denoiser, noisy)
+
+    def both(image: Array) -> tuple[Array, Array]:
+        return (usual := correction(packaged(), image)), correction(denoiser, image) - usual
+
+    probe = _PROBE * jax.random.normal(jax.random.key(0), noisy.shape, noisy.dtype)
+    (usual, _), (apart, moved) = chunks.each(both, jnp.stack([noisy, noisy + probe]))
+    divergence = ((moved - apart) * probe).mean() / _PROBE**2
+    share = divide(-(usual * apart).mean() - divergence, (apart**2).mean())
+    return usual + jnp.clip(share, 0, 1) * apart

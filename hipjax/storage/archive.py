@@ -12,9 +12,13 @@ class Refusal(ValueError):
 
 
 class Archive:
-    """Hands out each array once, so that all of them together take at most `max_bytes`."""
+    """Hands out each array once, so that all of them together take at most `max_bytes`.
 
-    def __init__(self, file: BinaryIO, max_bytes: int):
+    With `on_host`, its reader leaves even JAX's arrays as NumPy's.
+    """
+
+    def __init__(self, file: BinaryIO, max_bytes: int, on_host: bool = False):
+        self.on_host = on_host
         self._zip = zipfile.ZipFile(file)
         self._members = {info.filename: info for info in self._zip.infolist()}
         if (size := sum(info.file_size for info in self._members.values())) > max_bytes:

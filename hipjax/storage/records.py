@@ -54,11 +54,15 @@ def write(path: str | os.PathLike[str], value: Any, kinds: Kinds) -> None:
 
 
 def read(
-    path: str | os.PathLike[str], kinds: Kinds, max_bytes: int, context: Context | None = None
+    path: str | os.PathLike[str],
+    kinds: Kinds,
+    max_bytes: int,
+    context: Context | None = None,
+    on_host: bool = False,
 ) -> Any:
     with open(path, "rb") as file:
         try:
-            archive = Archive(file, max_bytes)
+            archive = Archive(file, max_bytes, on_host)
             header = json.loads(archive.take("header", LONGEST_HEADER).tobytes())
             if header["format"] != "hipjax":
                 raise ValueError(f"its format is {header['format']!r}")
@@ -113,9 +117,9 @@ def _decode(value: Any, arrays: Archive, kinds: Kinds, context: Context | None) 
         return value
     [(kind, content)] = value.items()
     match kind:
-        case "array":
+        case "array" if not arrays.on_host:
             return jnp.asarray(arrays.take(content))
-        case "host_array":
+        case "array" | "host_array":
             return arrays.take(content)
         case "status":
             return Status[content]

@@ -100,7 +100,9 @@ def test_a_model_of_clean_images_serves_as_a_prior(key):
     brick = data.brick().astype(np.float32)
     model = hj.fit(key, brick[None, :256], hj.Config.paper(3, 6), steps=6)[0]
     clean = brick[300:375, :90]
-    assert error(restore.denoise(clean + 20 * NOISE, 20, prior=model), clean) < 8
+    own, usual = (restore.denoise(clean + 20 * NOISE, 20, prior=x) for x in (model, None))
+    assert error(own, clean) < 1.03 * error(usual, clean)
+    assert error(restore.inpaint(clean, NOISE > 0, prior=model, steps=8), clean) < 4
     with pytest.raises(ValueError, match="poisson"):
         restore.denoise(clean, prior=model, noise="poisson")
 
