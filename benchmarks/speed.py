@@ -74,7 +74,7 @@ def against_peers():
 
 
 def variants():
-    """Against the fastest peer, dynamax in chunks, on a quarter of the workload."""
+    """Against dynamax in chunks, on a quarter of the workload."""
     from benchmarks import peers
 
     print("| model | log_prob is faster by | em_step is faster by |\n|---|---|---|")
