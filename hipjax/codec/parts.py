@@ -64,15 +64,15 @@ def encode(pixels: np.ndarray, prior: Model | None, max_error: int) -> tuple[byt
     halvings = _halvings(numbers) if prior is None else OWN_UNITS
     prior = prior or _packaged(len(pixels))
     head = Head(
-        MODELLED, channels, len(pixels), least, most - least, halvings, b"", len(palette), 0
+        DEFLATED, channels, len(pixels), least, most - least, halvings, b"", len(palette), 0
     )
     payload = zlib.compress(numbers.astype(_stored_type(used)).tobytes())
     if 8 * len(payload) > 2 * LEAST_BITS * numbers.size:
         coder = Coder()
         walk(coder, prior, _units(head, used, max_error), numbers.shape[1:], numbers)
         if len(words := coder.words().astype("<u4").tobytes()) < len(payload):
-            payload, head = words, head._replace(prior=predictor.identity(prior))
-    head = head._replace(method=MODELLED if head.prior else DEFLATED, payload=len(payload))
+            payload, head = words, head._replace(method=MODELLED, prior=predictor.identity(prior))
+    head = head._replace(payload=len(payload))
     decoded = _pixels(head, numbers, used, max_error, pixels.dtype)
     return LAYOUT.pack(*head) + palette + payload, decoded
 

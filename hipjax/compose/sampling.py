@@ -65,12 +65,14 @@ def sample_scenes(
 def pools(random: np.random.Generator, hierarchy: Hierarchy) -> dict[str, Pool]:
     found: dict[str, Pool] = {}
     for part in hierarchy.structure.parts:
-        make = _of_terminal if part in hierarchy.terminals else _of_composition
-        found[part] = make(random, hierarchy, part, found)
+        if part in hierarchy.terminals:
+            found[part] = _of_terminal(hierarchy, part)
+        else:
+            found[part] = _of_composition(random, hierarchy, part, found)
     return found
 
 
-def _of_terminal(_: object, hierarchy: Hierarchy, part: str, __: object) -> Pool:
+def _of_terminal(hierarchy: Hierarchy, part: str) -> Pool:
     boxes = np.tile(bricks.box_of(hierarchy, part, _ORIGIN), (PARTICLES, 1))
     return Pool(boxes, np.zeros(1), lambda _, pose: bricks.at_pose(hierarchy, part, pose), [])
 

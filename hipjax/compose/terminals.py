@@ -157,9 +157,8 @@ def tile_views(
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _middles(corners: Array, lattice: Lattice, middle: tuple[float, ...]) -> tuple[Array, Array]:
     scales = lattice.scales(corners[:, 0])
-    return (corners[:, 1:].astype(float) + jnp.array([middle])) * lattice.cell * scales[
-        :, None
-    ], scales
+    cells = corners[:, 1:].astype(float) + jnp.array([middle])
+    return cells * lattice.cell * scales[:, None], scales
 
 
 @functools.partial(jax.jit, static_argnames=("lattice", "count"))

@@ -90,9 +90,9 @@ def deblur(
     # Lengths with small factors keep the Fourier transforms fast.
     shape = [_smooth(n + m - 1) for n, m in zip((height, width), kernel.shape, strict=True)]
     widths = [(rows, shape[0] - height - rows), (columns, shape[1] - width - columns), (0, 0)]
-    kernel = pad_to(flipped := kernel[::-1, ::-1] / kernel.sum(), tuple(shape))
+    kernel = pad_to(kernel[::-1, ::-1] / kernel.sum(), tuple(shape))
     spectrum = jnp.fft.rfft2(kernel.astype(planes.dtype)).conj()[..., None]
-    operator = Partial(operators.blurred, spectrum, jnp.zeros((height, width, 0), flipped.dtype))
+    operator = Partial(operators.blurred, spectrum, jnp.zeros((height, width, 0), kernel.dtype))
     problem = Problem(operator, planes, noise.level(planes, sigma, "gaussian"))
     result = run(problem, jnp.pad(planes, widths, "edge"), prior, key, steps, separable=True)
     return shaped_like(result[rows : rows + height, columns : columns + width], image)
