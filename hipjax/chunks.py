@@ -31,6 +31,8 @@ def by_backend(run: Callable[[int, int], Result], items: int, floats_per_item: i
 
 
 def _split(items: int, limit: int) -> tuple[int, int]:
+    if items <= 1.5 * limit:  # One chunk needs no loop, and compiles sooner.
+        return 1, items
     chunks = ceil_div(items, 2 ** (max(limit, 1).bit_length() - 1))
     size = ceil_div(items, chunks)
     return chunks, size if size < 8 else 8 * ceil_div(size, 8)  # Whole SIMD vectors.
@@ -101,6 +103,9 @@ def scan(function: Callable[..., Any], shared: Any, inputs: Any, needed: jax.Arr
 
     Returns the sum of its first result, and the stack of its second.
     """
+    if len(jax.tree.leaves(inputs)[0]) == 1:
+        totals, by_site = function(shared, *jax.tree.map(lambda x: x[0], inputs))
+        return totals, jax.tree.map(lambda x: x[None], by_site)
     # Recomputing a chunk in the backward pass keeps a gradient's memory that of one chunk.
     function = jax.jit(jax.checkpoint(function, prevent_cse=False))
     shapes = jax.eval_shape(function, shared, *jax.tree.map(lambda x: x[0], inputs))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from hipjax.numerics import contract
+from hipjax.numerics import contract, exp
 
 LEAST_ENERGY = 1e-4
 """Added to the context's mean square, whose average over the training images is one."""
@@ -149,7 +149,7 @@ def tilt(table: Array, log_odds: Array) -> Tilt:
     """Apply a gate's `log_odds` to a floored table, whose unused columns are zero."""
     log_odds = jnp.where(table[0, :, None] > 0, log_odds, -jnp.inf)
     log_weight = log_odds - lax.stop_gradient(log_odds).max(0, keepdims=True)
-    weight = jnp.exp(log_weight)
+    weight = exp(log_weight)
     return Tilt(weight, log_weight, contract("ba,an->bn", table, weight))
 
 

@@ -183,5 +183,6 @@ def _positions(x: Array, axis: int) -> Array:
 
 
 def _pad(x: Array, before: int, after: int, axis: int) -> Array:
-    widths = [(before, after) if a == axis % x.ndim else (0, 0) for a in range(x.ndim)]
-    return jnp.pad(x, widths, mode="edge") if before or after else x
+    """`jnp.pad` in its "edge" mode, whose gradient wastes passes on the other axes."""
+    first, last = (lax.index_in_dim(x, end, axis) for end in (0, -1))
+    return jnp.concatenate([first.repeat(before, axis), x, last.repeat(after, axis)], axis)

@@ -1,6 +1,7 @@
 """Small numerical habits that the whole package shares."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 Tree = TypeVar("Tree")
 
@@ -22,6 +23,28 @@ def divide(numerator: Array, denominator: Array) -> Array:
     """A quotient that is zero, with a finite gradient, where the denominator is not positive."""
     positive = denominator > 0
     return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+
+
+@jax.custom_jvp
+def exp(x: Array) -> Array:
+    """`jnp.exp` of numbers below 88. On a CPU it is faster, and as exact as `x` itself is."""
+    if x.dtype != jnp.float32:
+        return jnp.exp(x)
+    return lax.platform_dependent(x, cpu=_exp_by_bits, default=jnp.exp)
+
+
+exp.defjvps(lambda tangent, result, _: tangent * result)
+
+
+def _exp_by_bits(x: Array) -> Array:
+    """The nearest power of two, written into a float's exponent, times a Pade approximant."""
+    power = jnp.maximum(x * math.log2(math.e), -127)
+    # Adding 1.5 * 2**23 rounds, and leaves the integer in the low bits. 127 is the exponent's bias.
+    bits = lax.bitcast_convert_type(power + (1.5 * 2**23 + 127), jnp.int32)
+    rest = (power - (bits - 0x4B40007F).astype(x.dtype)) * math.log(2)
+    even, odd = 1 + rest * rest * (1 / 10), rest * (1 / 2 + rest * rest * (1 / 120))
+    # Ending on a division stops XLA from copying all this into each use of the result.
+    return lax.bitcast_convert_type(bits << 23, x.dtype) * (even + odd) / (even - odd)
 
 
 def pad_to(x: Array, shape: tuple[int, ...], value: float = 0) -> Array:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from hipjax.numerics import contract, divide, select
+from hipjax.numerics import contract, divide, exp, select
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -39,31 +39,48 @@ def standard(shape: tuple[int, ...], size: int, dtype: np.dtype) -> Gaussians:
     return Gaussians(jnp.zeros((*shape, size), dtype), jnp.zeros(shape, dtype))
 
 
+class Whitener(NamedTuple):
+    """`Gaussians` in the form that scores sites.
+
+    Attributes:
+        rows: take `x` to residuals whose squares add up to half the Mahalanobis distance's.
+        peaks: each link's log-density at its mean.
+    """
+
+    rows: Float[Array, "... details labels size"]
+    peaks: Float[Array, "... details labels"]
+
+
+def whitener(gaussians: Gaussians, log_unit: Float[Array, " details"]) -> Whitener:
+    """`log_unit` is the log of each detail's unit, which gives densities in the data's own."""
+    rows = _residual_filters(gaussians) * (jnp.exp(-gaussians.log_spread) / 2**0.5)[..., None]
+    log_spread = gaussians.log_spread + jnp.broadcast_to(log_unit, gaussians.log_spread.shape)
+    return Whitener(rows.swapaxes(-2, -3), -(log_spread + HALF_LOG_TWO_PI).swapaxes(-1, -2))
+
+
 def log_density(
-    gaussians: Gaussians,
+    whitener: Whitener,
     x: Float[Array, "size sites"],
     present: Bool[Array, "groups sites"] | None,
-    log_unit: Float[Array, " details"],
     log_stretch: Float[Array, "runs sites"] | None = None,
 ) -> tuple[Float[Array, "labels _"], Float[Array, "labels sites"]]:
     """Log-density of the details given the context, as a peak and a distance to subtract from it.
 
     The distance is half the squared Mahalanobis distance. `present` and `log_stretch`, which is
-    added to the log-spreads, each cover the details in equal runs. `log_unit` is the log of each
-    detail's unit of measure, which turns the result into a density in the data's own units.
+    added to the log-spreads, each cover the details in equal runs.
     """
-    _, details, size = gaussians.coefficients.shape
+    details, _, size = whitener.rows.shape
     # One product whitens every label's residuals; solving per site is several times slower.
-    rows = _residual_filters(gaussians) * (jnp.exp(-gaussians.log_spread) / 2**0.5)[..., None]
-    whitened = contract("rp,pn->rn", rows.swapaxes(0, 1).reshape(-1, size), x)
-    peaks = -(gaussians.log_spread.T + log_unit[:, None] + HALF_LOG_TWO_PI)
-
-    peak_terms, squares = list(peaks[..., None]), [z * z for z in jnp.split(whitened, details)]
+    whitened = contract("rp,pn->rn", whitener.rows.reshape(-1, size), x)
+    peaks, squares = (
+        list(whitener.peaks[..., None]),
+        [jnp.square(z) for z in jnp.split(whitened, details)],
+    )
     if log_stretch is not None:
         runs, each = len(log_stretch), details // len(log_stretch)
-        pairs = zip(_runs(peak_terms, runs), log_stretch[:, None], strict=True)
-        peak_terms = [term - each * stretch for term, stretch in pairs]
-        pairs = zip(_runs(squares, runs), jnp.exp(-2 * log_stretch)[:, None], strict=True)
+        pairs = zip(_runs(peaks, runs), log_stretch[:, None], strict=True)
+        peaks = [term - each * stretch for term, stretch in pairs]
+        pairs = zip(_runs(squares, runs), exp(-2 * log_stretch)[:, None], strict=True)
         squares = [term * factor for term, factor in pairs]
 
     def add_up(terms: list[Array]) -> Array:
@@ -72,7 +89,7 @@ def log_density(
             terms = [jnp.where(mask, term, 0) for mask, term in pairs]
         return _runs(terms, 1)[0]
 
-    return add_up(peak_terms), add_up(squares)
+    return add_up(peaks), add_up(squares)
 
 
 def moments(
@@ -132,7 +149,8 @@ def sample(
 
     def link(detail: Array, x: Array) -> Array:
         # The detail itself and later ones still hold zero.
-        mean = (gaussians.coefficients[labels, detail].T * x).sum(0)
+        means = contract("kp,pn->kn", gaussians.coefficients[:, detail], x)
+        mean = jnp.take_along_axis(means, labels[None], 0, mode="promise_in_bounds")[0]
         value = mean + jnp.exp(gaussians.log_spread[labels, detail]) * noise[detail]
         return x.at[first + detail].set(jnp.where(present[detail], value, 0))
 

@@ -15,7 +15,7 @@ from hipjax import lifting
 from hipjax.batch import Batch, flatten, observed
 from hipjax.filtering import blur
 from hipjax.hip import context
-from hipjax.hip.analysis import analyse
+from hipjax.hip.analysis import analyse, with_edges
 from hipjax.hip.density import site_log_prob
 from hipjax.hip.model import Model
 from hipjax.numerics import ceil_div, contract, divide, pad_to
@@ -93,8 +93,7 @@ def windows(shades: Array) -> Array:
     """`[N, steps, values, h, w]`, each window less its mean."""
     result, (*_, height, width) = [], shades.shape
     for step in STEPS:
-        margins = [(0, 0), (0, 0), *[(REACH * step,) * 2] * 2]
-        wide = blur(jnp.pad(shades, margins, mode="edge"), 0.45 * step if step > 1 else 0)
+        wide = blur(with_edges(shades, REACH * step), 0.45 * step if step > 1 else 0)
         offsets = context.Offsets(*(step * x for x in context.window(REACH)))
         samples = jnp.moveaxis(context.gather(wide, offsets), 0, 2)
         result.append(

@@ -50,7 +50,9 @@ def neighbourhood(window: Float[Array, "side side channels"]) -> Float[Array, " 
     """
     pixels = window.reshape(-1, window.shape[-1])
     before, centre, after = jnp.split(pixels, [len(pixels) // 2, len(pixels) // 2 + 1])
-    return jnp.concatenate([centre, before - centre, after - centre]).ravel()
+    # Copies, because the gradient of a broadcast is slow here.
+    centres = jnp.concatenate([centre] * len(before) or [before])
+    return jnp.concatenate([centre, before - centres, after - centres]).ravel()
 
 
 def contrasts(window: Float[Array, "side side channels"]) -> Float[Array, " context"]:
@@ -70,11 +72,11 @@ def evaluate(
 
 def gather(planes: Array, offsets: Offsets) -> Array:
     """From `[..., h, w]` with a margin of `offsets.reach`, the copies `[offsets, ..., h, w]`."""
-    reach = offsets.reach
-    height, width = (length - 2 * reach for length in planes.shape[-2:])
-    corners = zip(offsets.down + reach, offsets.across + reach, strict=True)
-    copies = [planes[None, ..., y : y + height, x : x + width] for y, x in corners]
-    return lax.concatenate(copies, 0) if copies else planes[None][:0]
+    reach, leading = offsets.reach, planes.shape[:-2]
+    shape = (*leading, *(length - 2 * reach for length in planes.shape[-2:]))
+    corners = np.pad(np.column_stack(offsets) + reach, [(0, 0), (len(leading), 0)])
+    # One gather, where a slice for each offset would each be compiled.
+    return jax.vmap(lambda corner: lax.dynamic_slice(planes, corner, shape))(corners)
 
 
 def size(context: Context, radius: int, channels: int) -> int:

@@ -6,7 +6,7 @@ many small images or a few trees of one huge image, and time and memory per pixe
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,8 @@ from hipjax.hip.analysis import Analysis, Level, analyse
 from hipjax.hip.model import Model, promoted
 from hipjax.numerics import pad_to, repeat_to
 from hipjax.pyramid import BANDS
-from hipjax.tree import layout
+from hipjax.tree import layout, tiers
+from hipjax.tree.tiers import Tiers
 
 
 class Sites(NamedTuple):
@@ -39,12 +40,13 @@ class Sites(NamedTuple):
 
 
 def map_trees(
-    function: Callable[[Model, list[Sites], Array], tuple[Any, Any]],
+    function: Callable[[Any, Tiers[Sites], Array], tuple[Any, Any]],
+    shared: Any,
     model: Model,
     analysis: Analysis,
     floats_per_site: int,
 ) -> tuple[Any, Any]:
-    """Run `totals, by_site = function(model, levels, tree weights)` over all trees.
+    """Run `totals, by_site = function(shared, sites, tree weights)` over all trees.
 
     Returns the sum of `totals`, and the leaves of `by_site`, `[..., sites]`, for the whole batch.
     `floats_per_site` is the size of the function's largest array, and sets that of the chunks.
@@ -56,19 +58,17 @@ def map_trees(
     real = analysis.levels[-1].real.ravel()
     order = jnp.argsort(~real) if analysis.padded else jnp.arange(trees)
 
-    def one_chunk(model: Model, tiles: list[Level], weights: Array) -> tuple[Any, Any]:
-        levels = [_sites(model, level, analysis.complete) for level in tiles]
-        return function(model, levels, weights)
+    def one_chunk(shared: Any, tiles: list[Level], weights: Array) -> tuple[Any, Any]:
+        return function(shared, _sites(model, tiles, analysis.complete), weights)
 
     def run(chunk_count: int, size: int) -> tuple[Any, Any]:
         def by_chunk(x: Array) -> Array:
             return pad_to(x, (chunk_count * size,)).reshape(chunk_count, size)
 
         corners = jnp.unravel_index(by_chunk(order), (count, down, across))
-        cut = jax.vmap(jax.vmap(functools.partial(_tree, analysis.levels), out_axes=-1))
-        tiles = cut(*corners)
+        tiles = jax.vmap(jax.vmap(functools.partial(_tree, analysis.levels)))(*corners)
         needed = by_chunk(real[order])[:, 0] if analysis.padded else None
-        totals, by_site = chunks.scan(one_chunk, model, (tiles, by_chunk(weights[order])), needed)
+        totals, by_site = chunks.scan(one_chunk, shared, (tiles, by_chunk(weights[order])), needed)
 
         def in_tree_order(x: Array) -> Array:
             x = jnp.moveaxis(x.reshape(*x.shape[:-1], -1, size), 0, -2)
@@ -119,21 +119,38 @@ def _tree(levels: list[Level], image: Array, row: Array, column: Array) -> list[
     ]
 
 
-def _sites(model: Model, tiles: Level, complete: bool) -> Sites:
-    side = tiles.real.shape[1]
-    rows, columns = layout.positions(side)
-
-    def read(tile: Array, offsets: context.Offsets) -> Array:
-        """`[offsets, planes, sites]`. With trees last, this gather copies whole rows."""
-        planes, width, _, trees = tile.shape
-        down, across = (x[:, None, None] + (width - side) // 2 for x in offsets)
-        index = (np.arange(planes)[:, None] * width + rows + down) * width + columns + across
-        return lax.collapse(tile.reshape(-1, trees).at[index].get(mode="promise_in_bounds"), -2)
-
-    here, windows = context.window(0), read(tiles.coarse, context.window(model.config.radius))
+def _sites(model: Model, levels: list[Level], complete: bool) -> Tiers[Sites]:
+    here, around = context.window(0), context.window(model.config.radius)
     neighbours_then_own = context.Offsets(*np.concatenate([model.neighbours, here], axis=1))
-    details = lax.collapse(read(tiles.details, neighbours_then_own), 0, 2)
-    x = regression.stack(context.evaluate(model.config.context, windows), details)
-    return Sites(
-        x, None if complete else read(tiles.present, here)[0], read(tiles.real, here)[0, 0]
-    )
+    trees_last = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), levels)
+    coarse, details, present, real = zip(*trees_last, strict=True)
+
+    def sites(windows: Array, details: Array, present: Array, real: Array) -> Sites:
+        regressors = context.evaluate(model.config.context, windows)
+        x = regression.stack(regressors, lax.collapse(details, 0, 2))
+        return Sites(x, None if complete else present[0], real[0, 0])
+
+    parts = (coarse, around), (details, neighbours_then_own), (present, here), (real, here)
+    return tiers.each(sites, *(_read(*part) for part in parts))
+
+
+def _read(tiles: Sequence[Array], offsets: context.Offsets) -> Tiers[Array]:
+    """From each level's `[planes, rows, columns, trees]` to `[offsets, planes, sites]`.
+
+    With trees last, these gathers copy whole rows.
+    """
+
+    def together(levels: Sequence[tuple[Array, int]]) -> Array:
+        planes, trees = max(len(tile) for tile, _ in levels), tiles[0].shape[-1]
+        start, index = 0, []
+        for height, (tile, side) in enumerate(levels):
+            width, (rows, columns) = tile.shape[1], np.repeat(layout.positions(side), 4**height, 1)
+            down, across = (x[:, None, None] + (width - side) // 2 for x in offsets)
+            plane = (np.arange(planes) * len(tile) // planes)[:, None]
+            index.append(start + (plane * width + rows + down) * width + columns + across)
+            start += tile.size // trees
+        table = jnp.concatenate([tile.reshape(-1, trees) for tile, _ in levels])
+        return lax.collapse(table.at[np.stack(index)].get(mode="promise_in_bounds"), -2)
+
+    grouped = tiers.group(list(zip(tiles, layout.sides(len(tiles)), strict=True)), together)
+    return Tiers([together([level])[0] for level in grouped.peeled], grouped.stacked)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import NamedTuple
 
 import jax
@@ -9,29 +10,28 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hipjax import gates, regression
-from hipjax.gates import Tilt
+from hipjax.gates import Gates, Tilt
 from hipjax.hip.analysis import Analysis
 from hipjax.hip.forest import Sites
-from hipjax.hip.model import Model, Tables, at_level, log_scales, tables
-from hipjax.numerics import contract
+from hipjax.hip.model import Model, Tables, log_scales, tables
+from hipjax.numerics import contract, exp
 from hipjax.pyramid import BANDS
-from hipjax.tree import layout, recursions
+from hipjax.tree import layout, recursions, tiers
+from hipjax.tree.tiers import Tiers
 
 
 class Factors(NamedTuple):
-    """One level's potentials, and what the E-step needs of how they came about.
+    """What the E-step needs of how a level's potentials came about.
 
     A field is None where the model lacks that ingredient.
 
     Attributes:
-        log_potential: `[labels, sites]`. For the paper's model, log Pr(g | f, a) of equation 2.
         transition: how the gates tilt the transitions.
         mixture, mixing: the sum over each label's components, and how the gates tilt it.
         scales: the posterior of each scale given the Gaussian, `[scales, gaussians, sites]`.
         precision: `[gaussians, groups or 1, sites]`, the expected factor from gates and scales.
     """
 
-    log_potential: Array
     transition: Tilt | None
     mixture: recursions.Upward | None
     mixing: Tilt | None
@@ -39,82 +39,104 @@ class Factors(NamedTuple):
     precision: Array | None
 
 
-def log_potentials(model: Model, levels: list[Sites]) -> list[Array]:
-    return [level.log_potential for level in factors(model, levels)]
+class Terms(NamedTuple):
+    """A level's parameters as its sites need them, worked out once for all chunks.
+
+    Attributes:
+        parents: the prior probabilities of the parents' labels.
+        least: `[gaussians, groups]`, the least that the gates may add to a log-spread.
+    """
+
+    whitener: regression.Whitener
+    tables: Tables
+    parents: Array
+    gates: Gates | None
+    least: Array
 
 
-def factors(model: Model, levels: list[Sites]) -> list[Factors]:
-    """Potentials under which the tree, with the model's ungated transitions, gives the density.
+def terms(model: Model) -> Terms:
+    """For all levels."""
+    table, log_unit = tables(model), jnp.tile(jnp.log(jnp.abs(model.scale)), BANDS)
+    least = model.prior.log_floor[:, None] - model.emissions.log_spread
+    return Terms(
+        regression.whitener(model.emissions, log_unit),
+        table,
+        recursions.parent_marginals(table.transitions),
+        model.gates,
+        least.reshape(*least.shape[:2], model.config.groups, -1).max(-1),
+    )
 
-    A gated transition is `table[b, a] * weight[a] / normaliser[b]`. Its weight goes into the site's
+
+def transitions(terms: Tiers[Terms]) -> Tiers[Array]:
+    return tiers.each(lambda level: level.tables.transitions, terms)
+
+
+def factors(terms: Tiers[Terms], sites: Tiers[Sites]) -> tuple[Tiers[Array], Tiers[Factors]]:
+    """Log-potentials under which the tree, with the ungated transitions, gives the density.
+
+    For the paper's model they are log Pr(g | f, a) of equation 2, `[labels, sites]`. A gated
+    transition is `table[b, a] * weight[a] / normaliser[b]`. Its weight goes into the site's
     potential and its normaliser into the parent's, so the recursions know nothing of gates.
     """
-    table = tables(model)
-    result = [_level(model, level, at_level(table, level), x) for level, x in enumerate(levels)]
-    marginals = recursions.parent_marginals(table.transitions)
-    for level, marginal in enumerate(marginals):
-        if (tilt := result[level].transition) is None:
-            continue
-        # Dividing both by this changes no sum over labels, but makes each site's term in the maps
-        # a normalised density. It also settles the roots, whose only parent has label 0.
-        mean = contract("b,bn->n", marginal, tilt.normaliser)[None]
-        result[level] = _add(result[level], tilt.log_weight - jnp.log(mean))
-        if level + 1 < len(levels):
-            children = layout.pool(tilt.normaliser * (1 / mean), jnp.multiply)
-            result[level + 1] = _add(result[level + 1], -jnp.log(children))
-    return result
+    levels = tiers.each(_level, terms, sites)
+    potentials, normalisers, rest = (tiers.each(operator.itemgetter(n), levels) for n in range(3))
+    if normalisers.peeled[0] is not None:
+        below = tiers.children(normalisers, lambda z: jnp.log(layout.pool(z, jnp.multiply)))
+        potentials = tiers.each(lambda x, z: x if z is None else x - z, potentials, below)
+    return potentials, rest
 
 
-def verdict(
-    model: Model, level: int, context: Array, present: Array | None
-) -> gates.Verdict | None:
+def verdict(terms: Terms, context: Array, present: Array | None) -> gates.Verdict | None:
     """What the gates say, if there are any. They are silent at a site with no details."""
-    if model.gates is None:
+    if terms.gates is None:
         return None
-    said = gates.evaluate(at_level(model.gates, level), context)
+    said = gates.evaluate(terms.gates, context)
     # The gates may not take any detail's spread below the floor.
-    least = model.prior.log_floor[level, None] - model.emissions.log_spread[level]
-    least = least.reshape(len(least), len(said.details), -1).max(-1)
-    bounds = (own[:, None] - added[None] for own, added in zip(least.T, said.details, strict=True))
+    pairs = zip(terms.least.T, said.details, strict=True)
+    bounds = (own[:, None] - added[None] for own, added in pairs)
     said = said._replace(spreads=functools.reduce(jnp.maximum, bounds, said.spreads))
     if present is None:
         return said
     return jax.tree.map(lambda x: jnp.where(present.any(0, keepdims=True), x, 0), said)
 
 
-def _level(model: Model, level: int, table: Tables, sites: Sites) -> Factors:
-    details = BANDS * model.channels
-    log_unit = jnp.tile(jnp.log(jnp.abs(model.scale)), BANDS)
-    gaussians = at_level(model.emissions, level)
-    said = verdict(model, level, sites.x[1:-details], sites.present)
+def _level(terms: Terms, sites: Sites) -> tuple[Array, Array | None, Factors]:
+    """The sites' own log-potentials, the gated transitions' normalisers, and the rest."""
+    table, details = terms.tables, len(terms.whitener.rows)
+    said = verdict(terms, sites.x[1:-details], sites.present)
     stretch = None if said is None else said.details
-    peak, distance = regression.log_density(gaussians, sites.x, sites.present, log_unit, stretch)
+    peak, distance = regression.log_density(terms.whitener, sites.x, sites.present, stretch)
     dimension: Array | int = details
     if sites.present is not None:
-        dimension = sites.present.sum(0, model.dtype)[None] * (details // len(sites.present))
+        dimension = sites.present.sum(0, peak.dtype)[None] * (details // len(sites.present))
 
-    transition = mixture = mixing = scales = precision = None
+    transition = normaliser = mixture = mixing = scales = precision = None
     if said is not None:
-        transition = gates.tilt(table.transitions, said.labels)
-        precision = jnp.exp(-2 * said.spreads)
+        precision = exp(-2 * said.spreads)
         peak, distance = peak - dimension * said.spreads, distance * precision
     if table.scale_weights is not None:
         distance, scales, own = _over_scales(table.scale_weights, distance, dimension)
         precision = own if precision is None else precision * own
-    log_potential = peak - distance
+    log_potential = peak + _spare(table.transitions if table.mixing is None else table.mixing)
+    log_potential -= distance
     if table.mixing is not None:
-        log_potential += _spare(table.mixing)
         if said is not None and said.components is not None:
             mixing = gates.tilt(table.mixing, said.components)
             log_potential += mixing.log_weight
         # A site's component is one more leaf under its label.
         message, mixture = recursions.upward_step(None, log_potential, table.mixing)
         message = message if mixing is None else message / mixing.normaliser
-        log_potential = jnp.log(message) + mixture.log_scale[None]
-    log_potential += _spare(table.transitions)
+        log_potential = jnp.log(message) + mixture.log_scale[None] + _spare(table.transitions)
+    if said is not None:
+        transition = gates.tilt(table.transitions, said.labels)
+        # Dividing both by this changes no sum over labels, but makes each site's term in the maps
+        # a normalised density. It also settles the roots, whose only parent has label 0.
+        mean = contract("b,bn->n", terms.parents, transition.normaliser)[None]
+        log_potential += transition.log_weight - jnp.log(mean)
+        normaliser = transition.normaliser * (1 / mean)
     if precision is not None:
-        precision = precision[:, None] * (1 if stretch is None else jnp.exp(-2 * stretch)[None])
-    return Factors(log_potential, transition, mixture, mixing, scales, precision)
+        precision = precision[:, None] * (1 if stretch is None else exp(-2 * stretch)[None])
+    return log_potential, normaliser, Factors(transition, mixture, mixing, scales, precision)
 
 
 def _over_scales(
@@ -127,7 +149,7 @@ def _over_scales(
         for weight, rung in zip(weights.T, ladder, strict=True)
     ]
     peak = lax.stop_gradient(functools.reduce(jnp.maximum, terms))
-    shares = [jnp.exp(term - peak) for term in terms]
+    shares = [exp(term - peak) for term in terms]
     whole = functools.reduce(jnp.add, shares)
     precisions = (share * math.exp(-2 * rung) for share, rung in zip(shares, ladder, strict=True))
     posterior = jnp.stack(shares) / whole[None]
@@ -137,10 +159,6 @@ def _over_scales(
 def _spare(table: Array) -> Array:
     """`-inf` for the choices that a table never makes, so that they cannot set a site's scale."""
     return jnp.where(table[0, :, None] > 0, 0, -jnp.inf).astype(table.dtype)
-
-
-def _add(factors: Factors, term: Array) -> Factors:
-    return factors._replace(log_potential=factors.log_potential + term)
 
 
 def floats_per_site(model: Model) -> int:
@@ -157,6 +175,6 @@ def coarsest_sites(analysis: Analysis) -> tuple[Array, Array]:
 
 def root_terms(model: Model, analysis: Analysis) -> Array:
     """What the trees leave out, `[N, h, w]`: each coarsest pixel, and a share of the Jacobian."""
-    log_unit = jnp.log(jnp.abs(model.scale))
-    peak, distance = regression.log_density(model.coarsest, *coarsest_sites(analysis), log_unit)
+    whitener = regression.whitener(model.coarsest, jnp.log(jnp.abs(model.scale)))
+    peak, distance = regression.log_density(whitener, *coarsest_sites(analysis))
     return (peak - distance).reshape(analysis.log_det[:, 0].shape) + analysis.log_det[:, 0]

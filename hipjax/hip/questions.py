@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,32 +11,30 @@ from hipjax.batch import Batch, observed
 from hipjax.hip import likelihood
 from hipjax.hip.analysis import Analysis, analyse
 from hipjax.hip.forest import Sites, map_trees
-from hipjax.hip.model import Model, tables
+from hipjax.hip.likelihood import Terms, transitions
+from hipjax.hip.model import Model
 from hipjax.numerics import ceil_div, divide, pad_to
-from hipjax.tree import layout, recursions
+from hipjax.tree import layout, recursions, tiers
+from hipjax.tree.tiers import Tiers
+
+Recursion: TypeAlias = Callable[[Tiers[Array], Tiers[Terms], Tiers[Sites]], Any]
+"""Gets a chunk's log-potentials, the model's terms and the sites."""
 
 
-def _over_trees(
-    recursion: Callable[[list[Array], Array, list[Sites]], Any], model: Model, analysis: Analysis
-) -> Any:
-    """Run `recursion(log-potentials, transitions, sites)` on all trees of a batch."""
+def _over_trees(recursion: Recursion, model: Model, analysis: Analysis) -> Any:
+    def chunk(terms: Tiers[Terms], sites: Tiers[Sites], _: Array) -> tuple[None, Any]:
+        return None, recursion(likelihood.factors(terms, sites)[0], terms, sites)
 
-    def chunk(model: Model, levels: list[Sites], _: Array) -> tuple[None, Any]:
-        potentials = likelihood.log_potentials(model, levels)
-        return None, recursion(potentials, tables(model).transitions, levels)
-
-    return map_trees(chunk, model, analysis, likelihood.floats_per_site(model))[1]
+    terms = tiers.split(likelihood.terms(model))
+    return map_trees(chunk, terms, model, analysis, likelihood.floats_per_site(model))[1]
 
 
-def _grids(
-    recursion: Callable[..., list[Array]], model: Model, analysis: Analysis, padding: int
-) -> list[Array]:
-    """A recursion's results, `[K, sites]` on each level, as `[N, h, w, K]`."""
-    levels = _over_trees(recursion, model, analysis)
+def _grids(recursion: Recursion, model: Model, analysis: Analysis, padding: int) -> list[Array]:
+    """A recursion's results, `[K, sites]` or `[sites]` on each level, as `[N, h, w, K]`."""
+    levels = _over_trees(lambda *chunk: tiers.unstack(recursion(*chunk)), model, analysis)
     grids = []
     for level, sites, side in zip(analysis.levels, levels, layout.sides(len(levels)), strict=True):
-        *_, height, width = level.real.shape
-        grid = layout.unpack(sites, side, (height, width))
+        grid = layout.unpack(jnp.atleast_2d(sites), side, level.real.shape[-2:])
         grids.append(jnp.where(level.real[:, 0, :, :, None], grid, padding))
     return grids
 
@@ -50,8 +48,8 @@ def log_prob_of(model: Model, analysis: Analysis) -> Array:
 
 
 def by_tree(model: Model, analysis: Analysis) -> Array:
-    def recursion(potentials: list[Array], transitions: Array, _: list[Sites]) -> Array:
-        return recursions.log_partition(recursions.upward(potentials, transitions))
+    def recursion(potentials: Tiers[Array], terms: Tiers[Terms], _: Tiers[Sites]) -> Array:
+        return recursions.log_partition(potentials, transitions(terms))
 
     sums = _over_trees(recursion, model, analysis)
     roots = likelihood.root_terms(model, analysis)
@@ -70,23 +68,20 @@ def bits(model: Model, flat: Batch) -> Array:
 
 
 def posterior(model: Model, flat: Batch) -> tuple[Array, ...]:
-    def recursion(potentials: list[Array], transitions: Array, _: list[Sites]) -> list[Array]:
-        downs = recursions.downward(recursions.upward(potentials, transitions), transitions)
-        return [
-            down.posterior[:n] for down, n in zip(downs, model.config.label_counts, strict=True)
-        ]
+    def recursion(potentials: Tiers[Array], terms: Tiers[Terms], _: Tiers[Sites]) -> Tiers[Array]:
+        ups = recursions.upward(potentials, transitions(terms))
+        return tiers.each(lambda down: down.posterior, recursions.downward(ups, transitions(terms)))
 
-    return tuple(_grids(recursion, model, analyse(model, flat), padding=0))
+    grids = _grids(recursion, model, analyse(model, flat), padding=0)
+    return tuple(x[..., :n] for x, n in zip(grids, model.config.label_counts, strict=True))
 
 
 def most_probable_labels(model: Model, flat: Batch) -> tuple[Array, ...]:
-    def recursion(potentials: list[Array], transitions: Array, levels: list[Sites]) -> list[Array]:
-        real = [sites.real for sites in levels]
-        return [labels[None] for labels in recursions.most_probable(potentials, transitions, real)]
+    def recursion(potentials: Tiers[Array], terms: Tiers[Terms], sites: Tiers[Sites]) -> Any:
+        real = tiers.each(lambda level: level.real, sites)
+        return recursions.most_probable(potentials, transitions(terms), real)
 
-    return tuple(
-        grid[..., 0] for grid in _grids(recursion, model, analyse(model, flat), padding=-1)
-    )
+    return tuple(x[..., 0] for x in _grids(recursion, model, analyse(model, flat), padding=-1))
 
 
 def site_log_prob(model: Model, flat: Batch) -> tuple[Array, ...]:
@@ -94,9 +89,9 @@ def site_log_prob(model: Model, flat: Batch) -> tuple[Array, ...]:
 
 
 def site_terms(model: Model, analysis: Analysis) -> tuple[Array, ...]:
-    def recursion(potentials: list[Array], transitions: Array, _: list[Sites]) -> list[Array]:
-        ups = recursions.upward(potentials, transitions)
-        return [terms[None] for terms in recursions.site_terms(ups, transitions)]
+    def recursion(potentials: Tiers[Array], terms: Tiers[Terms], _: Tiers[Sites]) -> Tiers[Array]:
+        ups = recursions.upward(potentials, transitions(terms))
+        return recursions.site_terms(ups, tiers.each(lambda level: level.parents, terms))
 
     *finer, top = (grid[..., 0] for grid in _grids(recursion, model, analysis, padding=0))
     return (*finer, top + likelihood.root_terms(model, analysis))

@@ -116,8 +116,9 @@ def _level(model: Model, level: int, given: _Given, grid: tuple[int, ...]) -> tu
 
 def _draw(model: Model, level: int, given: _Given) -> tuple[Array, Array]:
     """The labels and details of sites whose whole context is known."""
-    table, uniform = at_level(tables(model), level), iter(given.uniform)
-    said = likelihood.verdict(model, level, given.context, given.present)
+    terms = at_level(likelihood.terms(model), level)
+    table, uniform = terms.tables, iter(given.uniform)
+    said = likelihood.verdict(terms, given.context, given.present)
     labels = chosen = _choose(
         table.transitions, said and said.labels, given.parents[0], next(uniform)
     )

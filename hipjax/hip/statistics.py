@@ -14,11 +14,12 @@ from hipjax.batch import Batch, flatten
 from hipjax.hip import likelihood
 from hipjax.hip.analysis import Analysis, analyse
 from hipjax.hip.forest import Sites, map_trees
-from hipjax.hip.likelihood import Factors
-from hipjax.hip.model import Model, Tables, at_level, promoted, tables
+from hipjax.hip.likelihood import Factors, Terms, transitions
+from hipjax.hip.model import Model, Tables, promoted
 from hipjax.numerics import contract, repeat_to, total
 from hipjax.pyramid import BANDS
-from hipjax.tree import layout, recursions
+from hipjax.tree import recursions, tiers
+from hipjax.tree.tiers import Tiers
 
 
 class Statistics(NamedTuple):
@@ -84,34 +85,28 @@ def _of_trees(model: Model, trees: Analysis, mesh: Mesh | None) -> tuple[Statist
 
 
 def _of_analysis(model: Model, analysis: Analysis, by_level: bool) -> tuple[Statistics, Array]:
-    def chunk(model: Model, levels: list[Sites], weights: Array) -> tuple[tuple, None]:
-        table, factors = tables(model), likelihood.factors(model, levels)
-        ups = recursions.upward([level.log_potential for level in factors], table.transitions)
-        downs = recursions.downward(ups, table.transitions, weights)
-        sums, informed = [], None
-        for level, sites in enumerate(levels):
-            if sites.present is not None:
-                # A subtree with no data would only echo the old transitions back.
-                below = False if informed is None else layout.pool(informed, jnp.logical_or)
-                informed = sites.present.any(0) | below
-            passes = factors[level], ups[level], downs[level]
-            sums.append(_level(at_level(table, level), sites, informed, *passes))
-        terms = (
-            recursions.site_terms(ups, table.transitions)
-            if by_level
-            else [recursions.log_partition(ups)]
-        )
-        shares = [(x.reshape(-1, len(weights)).sum(0) * weights).sum() for x in terms]
-        return (sums, jnp.stack(shares)), None
+    def chunk(terms: Tiers[Terms], sites: Tiers[Sites], weights: Array) -> tuple[tuple, None]:
+        potentials, factors = likelihood.factors(terms, sites)
+        ups = recursions.upward(potentials, transitions(terms))
+        downs = recursions.downward(ups, transitions(terms), weights)
+        informed = tiers.ascend(_informed, jnp.logical_or, sites)
+        sums = tiers.each(_level, terms, sites, informed, factors, ups, downs)
+        if by_level:
+            parents = tiers.each(lambda level: level.parents, terms)
+            shares = tiers.by_tree(recursions.site_terms(ups, parents))
+        else:
+            shares = recursions.evidence(ups)[None]
+        return (sums, contract("lt,t->l", shares, weights)), None
+
+    def widened(level: tuple) -> tuple:
+        moments, sites, *rest = level
+        return repeat_to(moments, model.config.groups, 1), repeat_to(sites, BANDS, 1), *rest
 
     size = model.emissions.coefficients.shape[-1]
     floats_per_site = max(likelihood.floats_per_site(model), size * size // 3)
-    (sums, shares), _ = map_trees(chunk, model, analysis, floats_per_site)
-    sums = [
-        (repeat_to(moments, model.config.groups, 1), repeat_to(sites, BANDS, 1), *rest)
-        for moments, sites, *rest in sums
-    ]
-    moments, sites, counts, expected = jax.tree.map(lambda *levels: jnp.stack(levels), *sums)
+    terms = tiers.split(likelihood.terms(model))
+    (sums, shares), _ = map_trees(chunk, terms, model, analysis, floats_per_site)
+    moments, sites, counts, expected = tiers.join_sums(tiers.each(widened, sums))
 
     roots, weights = likelihood.root_terms(model, analysis), analysis.weights
     x, present = likelihood.coarsest_sites(analysis)
@@ -123,15 +118,24 @@ def _of_analysis(model: Model, analysis: Analysis, by_level: bool) -> tuple[Stat
     return Statistics(moments, sites, counts, expected, coarsest, log_likelihood, values), shares
 
 
+def _informed(below: Array | None, sites: Sites) -> tuple[Array, Array | None]:
+    """Where a subtree has data. One with none would only echo the old transitions back."""
+    if sites.present is None:
+        return sites.real, None
+    informed = sites.present.any(0) | (False if below is None else below)
+    return informed, informed
+
+
 def _level(
-    table: Tables,
+    terms: Terms,
     sites: Sites,
     informed: Array | None,
     factors: Factors,
     up: recursions.Upward,
     down: recursions.Downward,
 ) -> tuple[Array, Array, Tables, Tables]:
-    transitions = _choice(table.transitions, factors.transition, up, down, informed)
+    table = terms.tables
+    labels = _choice(table.transitions, factors.transition, up, down, informed)
     has_details = None if sites.present is None else sites.present.any(0)
     posterior = down.posterior
     mixing: Any = (None, None)
@@ -153,7 +157,7 @@ def _level(
         groups = max(weights.shape[1], factors.precision.shape[1])
         moments = regression.moments(sites.x, repeat_to(weights, groups, 1) * factors.precision)
         occupancy = weights.sum(-1)
-    observed, expected = (Tables(*x) for x in zip(transitions, mixing, scales, strict=True))
+    observed, expected = (Tables(*x) for x in zip(labels, mixing, scales, strict=True))
     return moments, occupancy, observed, expected
 
 

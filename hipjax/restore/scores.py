@@ -43,7 +43,7 @@ def score(model: Model, image: Array, number: Array | int, turn: Array | int) ->
     counts = [ceil_div(n + 2 * BORDER + shift, TILE) for n in (height, width)]
     corners = np.indices(counts, np.int32).reshape(2, -1).T * TILE
     # One batch size for all images, so that the model compiles once.
-    size = 16 if jax.default_backend() == "cpu" else 256
+    size = 8 if jax.default_backend() == "cpu" else 256
     batches = ceil_div(len(corners), size)
     real = (np.arange(batches * size) < len(corners)).reshape(batches, size)
     before = margin + BORDER + shift

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from hipjax import chunks
+from hipjax import chunks, lifting
 from hipjax.batch import to_float
 from hipjax.numerics import ceil_div
 from hipjax.poses import downconvert, source, support
@@ -79,7 +79,8 @@ def _of_batch(mix: Mixture, images: Array) -> Scan:
     images *= jnp.ldexp(jnp.ones_like(peak), -jnp.frexp(lax.stop_gradient(peak))[1])
     bands, runs = ceil_div(height, rows), ceil_div(width, RUN)
     ends = bands * rows - height + (tall - 1) // 2, runs * RUN - width + (wide - 1) // 2
-    images = jnp.pad(images, [(0, 0), (tall // 2, ends[0]), (wide // 2, ends[1])], mode="edge")
+    images = lifting.extend(images, height, tall // 2, ends[0], 1)
+    images = lifting.extend(images, width, wide // 2, ends[1], 2)
     corners = np.indices((count, bands, runs)).reshape(3, -1).T * [1, rows, RUN]
 
     def chunk(corners: Array) -> tuple[None, Any]:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from hipjax.batch import to_float
 from hipjax.numerics import ceil_div, pad_to
-from hipjax.tree import layout, recursions
+from hipjax.tree import layout, recursions, tiers
+from hipjax.tree.tiers import Tiers
 
 
 class Inference(NamedTuple):
@@ -43,26 +45,22 @@ def log_partition(log_potentials: Sequence[ArrayLike], transitions: Sequence[Arr
         `[...]`. With log-densities as potentials, this is the log-density of the data.
     """
     forest = _Forest(log_potentials, transitions)
-    return forest.by_image(recursions.log_partition(forest.upward()))
+    return forest.by_image(recursions.log_partition(forest.log_potentials, forest.transitions))
 
 
 @jax.jit
 def infer(log_potentials: Sequence[ArrayLike], transitions: Sequence[ArrayLike]) -> Inference:
     """Everything that an E-step needs. The arguments are those of `log_partition`."""
     forest = _Forest(log_potentials, transitions)
-    ups = forest.upward()
+    ups = recursions.upward(forest.log_potentials, forest.transitions)
     downs = recursions.downward(ups, forest.transitions)
-    posterior, counts = [], []
-    for level, (up, down) in enumerate(zip(ups, downs, strict=True)):
-        labels, shape = forest.shapes[level][-1], jnp.shape(transitions[level])
-        posterior.append(forest.unpack(down.posterior[:labels], level))
-        count = recursions.transition_counts(
-            up, down, forest.transitions[level], forest.real(level)
-        )
-        counts.append(count[: math.prod(shape[:-1]), :labels].reshape(shape))
-    return Inference(
-        forest.by_image(recursions.log_partition(ups)), tuple(posterior), tuple(counts)
+    padded = tiers.each(recursions.transition_counts, ups, downs, forest.transitions, forest.real)
+    counts = tuple(
+        count[: math.prod(shape[:-1]), : shape[-1]].reshape(shape)
+        for count, shape in zip(tiers.join_sums(padded), map(jnp.shape, transitions), strict=True)
     )
+    posterior = forest.unpack(tiers.each(lambda down: down.posterior, downs))
+    return Inference(forest.by_image(recursions.evidence(ups)), posterior, counts)
 
 
 @jax.jit
@@ -71,9 +69,8 @@ def most_probable(
 ) -> tuple[Array, ...]:
     """The jointly most probable labels, `[..., h, w]` on each level."""
     forest = _Forest(log_potentials, transitions)
-    real = [forest.real(level) for level in range(len(forest.shapes))]
-    labels = recursions.most_probable(forest.log_potentials, forest.transitions, real)
-    return tuple(forest.unpack(x[None], level)[..., 0] for level, x in enumerate(labels))
+    labels = recursions.most_probable(forest.log_potentials, forest.transitions, forest.real)
+    return tuple(grid[..., 0] for grid in forest.unpack(tiers.each(lambda x: x[None], labels)))
 
 
 class _Forest:
@@ -85,26 +82,24 @@ class _Forest:
         _check(self.shapes, [jnp.shape(x) for x in transitions])
         self.leading, self.sides = self.shapes[0][:-3], layout.sides(len(grids))
         capacity = max(shape[-1] for shape in self.shapes)
-        packed = [self.pack(grid, level) for level, grid in enumerate(grids)]
-        self.log_potentials = [pad_to(x, (capacity, x.shape[1]), -jnp.inf) for x in packed]
-        # Parent labels that do not exist get rows of ones, so that their messages are not zero.
+        self.log_potentials = self.pack([pad_to(x, (capacity,), -jnp.inf) for x in grids])
+        # Parent labels that do not exist repeat a row, so that their messages are not zero.
         rows = [recursions.floored(jnp.atleast_2d(x).astype(grids[0].dtype)) for x in transitions]
-        self.transitions = jnp.stack([pad_to(x, (capacity, capacity), 1) for x in rows])
+        squares = [pad_to(x, (capacity,))[np.arange(capacity) % len(x)] for x in rows]
+        self.transitions = tiers.split(jnp.stack(squares))
+        # Other sites are added to complete the trees on the edges.
+        on_grid = self.pack([jnp.ones((*shape[:-1], 1), bool) for shape in self.shapes])
+        self.real = tiers.each(lambda x: x[0], on_grid)
 
-    def upward(self) -> list[recursions.Upward]:
-        return recursions.upward(self.log_potentials, self.transitions)
+    def pack(self, grids: Sequence[Array]) -> Tiers[Array]:
+        pairs = zip(grids, self.sides, strict=True)
+        return tiers.stack([layout.pack(x.reshape(-1, *x.shape[-3:]), side) for x, side in pairs])
 
-    def real(self, level: int) -> Array:
-        """Which sites are on the grid, rather than added to complete a tree."""
-        return self.pack(jnp.ones((*self.shapes[level][:-1], 1), bool), level)[0]
+    def unpack(self, levels: Tiers[Array]) -> tuple[Array, ...]:
+        def grid(sites: Array, side: int, shape: tuple[int, ...]) -> Array:
+            return layout.unpack(sites[: shape[-1]], side, shape[-3:-1]).reshape(*shape[:-1], -1)
 
-    def pack(self, grid: Array, level: int) -> Array:
-        return layout.pack(grid.reshape(-1, *grid.shape[-3:]), self.sides[level])
-
-    def unpack(self, sites: Array, level: int) -> Array:
-        height, width = self.shapes[level][-3:-1]
-        grid = layout.unpack(sites, self.sides[level], (height, width))
-        return grid.reshape(*self.leading, *grid.shape[1:])
+        return tuple(map(grid, tiers.unstack(levels), self.sides, self.shapes))
 
     def by_image(self, by_tree: Array) -> Array:
         return by_tree.reshape(*self.leading, -1).sum(-1)

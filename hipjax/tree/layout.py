@@ -40,7 +40,7 @@ def pool(children: Array, combine: Callable[[Array, Array], Array]) -> Array:
 
 def inherit(parents: Array) -> Array:
     """Give each child its parent's value."""
-    return jnp.repeat(parents[..., None, :], 4, axis=-2).reshape(*parents.shape[:-1], -1)
+    return jnp.concatenate([parents] * 4, -1)  # On a CPU, several times as fast as a broadcast.
 
 
 def pack(grid: Array, side: int) -> Array:
@@ -53,7 +53,7 @@ def pack(grid: Array, side: int) -> Array:
     return trees.reshape(depth, side * side, -1)[:, rows * side + columns].reshape(depth, -1)
 
 
-def unpack(sites: Array, side: int, shape: tuple[int, int]) -> Array:
+def unpack(sites: Array, side: int, shape: tuple[int, ...]) -> Array:
     """`[K, sites]` to `[N, h, w, K]`, for a level whose `shape` is `(h, w)`."""
     (height, width), depth = shape, len(sites)
     down, across = ceil_div(height, side), ceil_div(width, side)

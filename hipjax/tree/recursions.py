@@ -1,22 +1,24 @@
 """Exact inference on a forest of quadtrees: equations 3-8 of Spence, Parra and Sajda.
 
-Levels are `[labels, sites]` in the order of `layout`, finest first. `transitions[l, b, a]` is
-Pr(a | parent b) on level `l`. Roots have an imaginary parent whose label is always 0, as in the
+Levels are `[labels, sites]` in the order of `layout`, grouped in `tiers`. `transition[b, a]` is
+Pr(a | parent b). Roots have an imaginary parent whose label is always 0, as in the
 paper's footnote, so row 0 of the last transition matrix is their prior.
 
 Messages are scaled probabilities rather than logs: that takes one `exp` a label and makes each
 transition a matrix product. It is safe because of `FLOOR`.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from hipjax.numerics import contract, divide, pad_to
-from hipjax.tree import layout, sweeps
+from hipjax.numerics import contract, divide, exp, pad_to
+from hipjax.tree import layout, tiers
+from hipjax.tree.tiers import Tiers
 
 FLOOR = 1e-6
 """The least transition probability, and part of the model.
@@ -45,16 +47,19 @@ def upward_step(
     below: Array | None, log_potential: Array, transition: Array
 ) -> tuple[Array, Upward]:
     # The result does not depend on the scales, so no gradient needs to pass through them.
-    log_scale = lax.stop_gradient(log_potential).max(0)
+    log_scale = _largest(log_potential)
     # XLA may compute the potentials twice and round them differently. Beyond 1e8 nats that would
     # overflow the exponential, or leave no label at all; otherwise the two limits here do nothing.
     relative = log_potential - jnp.maximum(log_scale, jnp.finfo(log_scale.dtype).min)[None]
-    likelihood = jnp.exp(jnp.minimum(relative, 0.5))
+    likelihood = exp(jnp.minimum(relative, 0.5))
     if below is not None:
         likelihood *= below  # (5)
-        scale = jnp.maximum(lax.stop_gradient(likelihood).max(0), FLOOR**5)
-        likelihood, log_scale = likelihood * (1 / scale)[None], log_scale + jnp.log(scale)
-    message = jnp.maximum(contract("ba,an->bn", transition, likelihood), FLOOR / 2)  # (6)
+    message = contract("ba,an->bn", transition, likelihood)  # (6)
+    if below is not None:
+        scale = jnp.maximum(_largest(message), FLOOR**6)
+        likelihood, message = (x * (1 / scale)[None] for x in (likelihood, message))
+        log_scale += jnp.log(scale)
+    message = jnp.maximum(message, FLOOR / 2)
     return message, Upward(likelihood, message, log_scale)
 
 
@@ -72,48 +77,73 @@ def transition_counts(
     return transition * contract("bn,an->ba", incoming, up.likelihood)
 
 
-def upward(log_potentials: Sequence[Array], transitions: Array) -> list[Upward]:
-    return sweeps.ascend(upward_step, jnp.multiply, log_potentials, transitions)
+def upward(log_potentials: Tiers[Array], transitions: Tiers[Array]) -> Tiers[Upward]:
+    return tiers.ascend(upward_step, jnp.multiply, log_potentials, transitions)
 
 
 def downward(
-    ups: Sequence[Upward], transitions: Array, weights: Array | None = None
-) -> list[Downward]:
+    ups: Tiers[Upward], transitions: Tiers[Array], weights: Array | None = None
+) -> Tiers[Downward]:
     """Posteriors, multiplied by each tree's weight if there is one."""
-    root = ups[-1].message
+    root = tiers.roots(tiers.each(lambda up: up.message, ups))
     above = pad_to(jnp.ones_like(root[:1]) if weights is None else weights[None], root.shape)
-    return sweeps.descend(downward_step, above, ups, transitions)
+    return tiers.descend(downward_step, above, ups, transitions)
 
 
-def log_partition(ups: Sequence[Upward]) -> Float[Array, " trees"]:
-    root = jnp.log(ups[-1].message[0])
-    return sum((up.log_scale.reshape(-1, len(root)).sum(0) for up in ups), root)
+def evidence(ups: Tiers[Upward]) -> Float[Array, " trees"]:
+    """The log of each tree's sum over labellings."""
+    root = tiers.roots(tiers.each(lambda up: up.message[0], ups))
+    return jnp.log(root) + tiers.by_tree(tiers.each(lambda up: up.log_scale, ups)).sum(0)
 
 
-def site_terms(ups: Sequence[Upward], transitions: Array) -> list[Array]:
-    """Each site's share of `log_partition`: log p(its subtree) - sum log p(a child's subtree).
+@jax.custom_jvp
+def log_partition(log_potentials: Tiers[Array], transitions: Tiers[Array]) -> Array:
+    """`evidence`, with the downward pass for its derivative, which costs less than autodiff's."""
+    return evidence(upward(log_potentials, transitions))
 
-    Each subtree is taken alone, under the prior marginal of its top label. So a leaf's term is its
-    own marginal log-density, and a term depends on nothing outside the site's block of the image.
+
+@log_partition.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The change in each message's log, passed up the tree. Its transpose is `downward`."""
+
+    def step(below: Array | None, up: Upward, table: Array, own: Array, moved: Array) -> Any:
+        weighted = up.likelihood * (own if below is None else own + below)
+        change = contract("ba,an->bn", table, weighted) + contract(
+            "ba,an->bn", moved, up.likelihood
+        )
+        change /= up.message
+        return change, change[0]
+
+    ups = upward(*primals)
+    return evidence(ups), tiers.roots(tiers.ascend(step, jnp.add, ups, primals[1], *tangents))
+
+
+def site_terms(ups: Tiers[Upward], parents: Tiers[Array]) -> Tiers[Array]:
+    """Each site's share of `evidence`: log p(its subtree) - sum log p(a child's subtree).
+
+    Each subtree is taken alone, under its level's `parent_marginals`. So a leaf's term is its own
+    marginal log-density, and a term depends on nothing outside the site's block of the image.
     """
-    pairs = zip(parent_marginals(transitions), ups, strict=True)
-    evidence = [contract("b,bn->n", marginal, up.message) for marginal, up in pairs]
-    terms = [up.log_scale + jnp.log(own) for up, own in zip(ups, evidence, strict=True)]
-    children = [layout.pool(jnp.log(own), jnp.add) for own in evidence[:-1]]
-    return [terms[0], *(term - below for term, below in zip(terms[1:], children, strict=True))]
+    own = tiers.each(lambda up, p: jnp.log(contract("b,bn->n", p, up.message)), ups, parents)
+    return tiers.each(
+        lambda up, own, below: up.log_scale + own - (0 if below is None else below),
+        ups,
+        own,
+        tiers.children(own, lambda x: layout.pool(x, jnp.add)),
+    )
 
 
-def parent_marginals(transitions: Array) -> list[Array]:
+def parent_marginals(transitions: Float[Array, "levels labels labels"]) -> Array:
     """For each level, the prior probabilities of its parents' labels."""
     marginals = [jnp.eye(transitions.shape[1], dtype=transitions.dtype)[0]]
     for transition in transitions[:0:-1]:
         marginals.insert(0, contract("b,ba->a", marginals[0], transition))
-    return marginals
+    return jnp.stack(marginals)
 
 
 def most_probable(
-    log_potentials: Sequence[Array], transitions: Array, real: Sequence[Array]
-) -> list[Array]:
+    log_potentials: Tiers[Array], transitions: Tiers[Array], real: Tiers[Array]
+) -> Tiers[Array]:
     """The single most probable labelling, `[sites]` on each level: the Viterbi recursion.
 
     Sites that are not `real` must be left out by name. In a sum they drop out by themselves, as
@@ -121,26 +151,33 @@ def most_probable(
     """
 
     def best_by_parent(
-        below: Array | None, level: tuple[Array, Array], log_transition: Array
+        below: Array | None, own: Array, transition: Array, counted: Array
     ) -> tuple[Array, Array]:
-        own, counted = level
         score = own - _peak(own)[None] + (0 if below is None else below)
-        joint = log_transition[:, :, None] + (score - _peak(score)[None])[None]
-        return jnp.where(counted[None], joint.max(1), 0), joint.argmax(1).astype(jnp.int32)
+        score -= _peak(score)[None]
+        best = (jnp.log(transition)[:, :, None] + score[None]).max(1)
+        return jnp.where(counted[None], best, 0), score
 
-    def follow(parent: Array, choices: Array, _: Array) -> tuple[Array, Array]:
-        labels = jnp.take_along_axis(choices, parent[None], axis=0)[0]
+    # Choosing only for the parent's actual label spares an arg-max for each of the others.
+    def follow(parent: Array, score: Array, transition: Array) -> tuple[Array, Array]:
+        labels = (jnp.log(transition)[parent].T + score).argmax(0).astype(jnp.int32)
         return labels, labels
 
-    levels = list(zip(log_potentials, real, strict=True))
-    choices = sweeps.ascend(best_by_parent, jnp.add, levels, jnp.log(transitions))
-    return sweeps.descend(follow, jnp.zeros_like(choices[-1][0]), choices, transitions)
+    scores = tiers.ascend(best_by_parent, jnp.add, log_potentials, transitions, real)
+    above = jnp.zeros(tiers.count_trees(scores), jnp.int32)
+    return tiers.descend(follow, above, scores, transitions)
 
 
 def floored(transitions: Array, allowed: Array | float = 1.0) -> Array:
     """Rows that sum to one, with at least about `FLOOR` on `allowed` labels and 0 on others."""
     rows = jnp.maximum(divide(transitions, transitions.sum(-1, keepdims=True)), FLOOR) * allowed
     return rows / rows.sum(-1, keepdims=True)
+
+
+def _largest(x: Array) -> Array:
+    """`x.max(0)` as a comparison, for which XLA does not call its slower library on a CPU."""
+    least = np.array(-np.inf, x.dtype)
+    return lax.reduce(lax.stop_gradient(x), least, lambda a, b: lax.select(a > b, a, b), [0])
 
 
 def _peak(log_values: Array) -> Array:

@@ -80,13 +80,26 @@ def test_impossible_data_has_log_partition_minus_infinity(rng):
     assert tree.log_partition(potentials, transitions) == -np.inf
 
 
+def test_the_gradient_by_the_transitions_equals_finite_differences(rng, float64):
+    potentials, transitions = random_forest(rng, (19, 21), [3, 2, 4, 2, 3, 2])
+    direction = [rng.normal(size=x.shape) * x for x in transitions]
+
+    def along(t):
+        moved = [x + t * d for x, d in zip(transitions, direction, strict=True)]
+        return tree.log_partition([np.float64(x) for x in potentials], moved)
+
+    assert_close(
+        jax.grad(along)(0.0), (along(jnp.array(1e-6)) - along(jnp.array(-1e-6))) / 2e-6, 1e-6
+    )
+
+
 def test_both_passes_scan_over_levels(rng):
     def products(levels):
         jaxpr = str(
             jax.make_jaxpr(lambda *f: tree.infer(*f))(*random_forest(rng, (2, 2), [2] * levels))
         )
         assert jaxpr.count(" scan[") == 2
-        return jaxpr.count("dot_general") - levels  # Counts take one product a level.
+        return jaxpr.count("dot_general")
 
     assert products(5) == products(8)
 

@@ -1,0 +1,165 @@
+"""The levels of a forest, with the coarse ones stacked so that their code is compiled once.
+
+A `scan` or `vmap` over levels needs equal shapes, so each level of the stack is widened to the
+finest of them by repeating its sites. Widening all levels to the leaves would cost several times
+the real work. So the finest levels, which hold nearly all sites, are peeled off and go through the
+same functions at their own size.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hipjax.tree import layout
+
+Level = TypeVar("Level")
+Result = TypeVar("Result")
+
+MOST_PEELED = 3
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tiers(Generic[Level]):
+    """Something for each level, finest first. The leaves of `stacked` have levels first."""
+
+    peeled: list[Level]
+    stacked: Level | None
+
+
+def group(levels: Sequence[Any], together: Callable[[Sequence[Any]], Any]) -> Tiers[Any]:
+    """Leave the finest levels alone, and put the others `together` if there are several."""
+    if len(levels) < 4:
+        return Tiers(list(levels), None)
+    peeled = min(MOST_PEELED, len(levels) - 2)
+    return Tiers(list(levels[:peeled]), together(levels[peeled:]))
+
+
+def split(parameters: Level) -> Tiers[Level]:
+    """From leaves `[levels, ...]`."""
+    numbers = group(range(len(jax.tree.leaves(parameters)[0])), lambda rest: slice(rest[0], None))
+    return jax.tree.map(lambda tier: jax.tree.map(lambda x: x[tier], parameters), numbers)
+
+
+def stack(levels: Sequence[Array]) -> Tiers[Array]:
+    """From `[..., sites]` on each level."""
+    trees = levels[-1].shape[-1]
+    return group(levels, lambda xs: jnp.stack([_widen(x, 4**n, trees) for n, x in enumerate(xs)]))
+
+
+def unstack(tiers: Tiers[Array]) -> list[Array]:
+    """Undo `stack`."""
+    stacked = () if tiers.stacked is None else tiers.stacked
+    return tiers.peeled + [_narrow(x, 4**n, count_trees(tiers)) for n, x in enumerate(stacked)]
+
+
+def each(function: Callable[..., Result], *tiers: Tiers[Any]) -> Tiers[Result]:
+    """`function` on each level."""
+    peeled, stacked = _transposed(tiers)
+    return Tiers(
+        [function(*level) for level in peeled],
+        None if stacked[0] is None else jax.vmap(function)(*stacked),
+    )
+
+
+def join_sums(sums: Tiers[Result]) -> Result:
+    """From sums over each level's sites to leaves `[levels, ...]`, with each site counted once."""
+
+    def join(*tiers: Array) -> Array:
+        if sums.stacked is None:
+            return jnp.stack(tiers)
+        *peeled, stacked = tiers
+        copies = 4.0 ** np.arange(len(stacked)).reshape(-1, *[1] * (stacked.ndim - 1))
+        return jnp.concatenate([jnp.stack(peeled), stacked / copies.astype(stacked.dtype)])
+
+    return jax.tree.map(join, *sums.peeled, *([] if sums.stacked is None else [sums.stacked]))
+
+
+def by_tree(terms: Tiers[Array]) -> Array:
+    """From `[sites]` to each level's sum over each tree, `[levels, trees]`."""
+    trees = count_trees(terms)
+    return join_sums(each(lambda x: x.reshape(-1, trees).sum(0), terms))
+
+
+def count_trees(tiers: Tiers[Any]) -> int:
+    if tiers.stacked is None:
+        return jax.tree.leaves(tiers.peeled[-1])[0].shape[-1]
+    leaf = jax.tree.leaves(tiers.stacked)[0]
+    return leaf.shape[-1] // 4 ** (len(leaf) - 1)
+
+
+def roots(tiers: Tiers[Array]) -> Array:
+    """The last level of `unstack`."""
+    return (
+        tiers.peeled[-1] if tiers.stacked is None else tiers.stacked[-1, ..., : count_trees(tiers)]
+    )
+
+
+def children(tiers: Tiers[Array], pool: Callable[[Array], Array]) -> Tiers[Array | None]:
+    """On each level, what `pool` makes of the one below; None for the leaves."""
+    peeled = [None, *map(pool, tiers.peeled[:-1])]
+    if tiers.stacked is None:
+        return Tiers(peeled, None)
+    above = _widen(pool(tiers.stacked[:-1]), 4, count_trees(tiers))
+    return Tiers(peeled, jnp.concatenate([pool(tiers.peeled[-1])[None], above]))
+
+
+def ascend(
+    step: Callable[..., tuple[Array, Result]],
+    combine: Callable[[Array, Array], Array],
+    *tiers: Tiers[Any],
+) -> Tiers[Result]:
+    """From the leaves up: `message, result = step(children's messages combined, *level)`."""
+    (peeled, stacked), trees = _transposed(tiers), count_trees(tiers[0])
+    message, results = None, []
+    for level in peeled:
+        message, result = step(None if message is None else layout.pool(message, combine), *level)
+        results.append(result)
+    if message is None or stacked[0] is None:
+        return Tiers(results, None)
+
+    def body(below: Array, level: Any) -> tuple[Array, Result]:
+        message, result = step(below, *level)
+        return _widen(layout.pool(message, combine), 4, trees), result
+
+    return Tiers(results, lax.scan(body, layout.pool(message, combine), stacked)[1])
+
+
+def descend(
+    step: Callable[..., tuple[Array, Result]], above_roots: Array, *tiers: Tiers[Any]
+) -> Tiers[Result]:
+    """From the roots down: `state, result = step(parent's state, *level)`."""
+    (peeled, stacked), trees = _transposed(tiers), above_roots.shape[-1]
+    above, scanned = above_roots, None
+    results: list[Result] = []
+
+    def body(parents: Array, level: Any) -> tuple[Array, Result]:
+        return step(layout.inherit(_narrow(parents, 4, trees)), *level)
+
+    if stacked[0] is not None:
+        copies = jax.tree.leaves(stacked[0])[0].shape[-1] // trees
+        state, scanned = lax.scan(body, _widen(above, copies, trees), stacked, reverse=True)
+        above = layout.inherit(state)
+    for level in reversed(peeled):
+        state, result = step(above, *level)
+        above, results = layout.inherit(state), [result, *results]
+    return Tiers(results, scanned)
+
+
+def _transposed(tiers: Sequence[Tiers[Any]]) -> tuple[list[tuple], tuple]:
+    """The arguments for each peeled level, and those for the stack."""
+    return list(zip(*(x.peeled for x in tiers), strict=True)), tuple(x.stacked for x in tiers)
+
+
+def _widen(x: Array, times: int, trees: int) -> Array:
+    copies = jnp.repeat(x.reshape(*x.shape[:-1], -1, 1, trees), times, axis=-2)
+    return copies.reshape(*x.shape[:-1], -1)
+
+
+def _narrow(x: Array, times: int, trees: int) -> Array:
+    return x.reshape(*x.shape[:-1], -1, times, trees)[..., 0, :].reshape(*x.shape[:-1], -1)
