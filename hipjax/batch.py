@@ -13,10 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from hipjax.masks import unmasked
 from hipjax.numerics import on_host
 
 PICTURE_SIDE = 16
 """An array whose two axes before a last one of 3 or 4 are this long looks like a colour picture."""
+
+MANY_CHANNELS = 16
 
 
 class Batch(NamedTuple):
@@ -149,10 +152,6 @@ def as_picture(image: Any, name: str = "image", for_jax: bool = True) -> Any:
     return image
 
 
-def unmasked(images: Any) -> Any:
-    return images.data if isinstance(images, np.ma.MaskedArray) else images
-
-
 def as_sizes(sizes: Any, grid: tuple[int, ...]) -> Any:
     if sizes is None:
         return None
@@ -177,6 +176,12 @@ def as_weights(weights: Any, leading: tuple[int, ...]) -> Any:
     return known.astype(float)
 
 
+def check_counts(**counts: Any) -> None:
+    for name, value in counts.items():
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise ValueError(f"{name}: expected a positive integer, got {value!r}")
+
+
 def is_integer(images: Any) -> bool:
     return bool(jnp.issubdtype(images.dtype, jnp.integer) or images.dtype == bool)
 
@@ -193,6 +198,12 @@ def looks_like_colour(shape: tuple[int, ...]) -> bool:
     if len(shape) < 3 or min(shape[-3:-1]) < PICTURE_SIDE:
         return False
     return shape[-1] in (3, 4) or (shape[-1] == 1 and len(shape) > 3)
+
+
+def looks_like_batch(shape: tuple[int, ...]) -> bool:
+    """Whether `[H, W, C]` may well be a batch of grey images, or have its channels first."""
+    height, width, channels = shape
+    return channels >= MANY_CHANNELS and (channels == width or channels > 2 * height)
 
 
 def _refuse_wrapping(array: np.ndarray) -> None:

@@ -9,12 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hipjax.batch import Batch, as_array, as_weights, check, grid_shape, is_integer, unmasked
+from hipjax.batch import (
+    Batch,
+    as_array,
+    as_weights,
+    check,
+    grid_shape,
+    is_integer,
+    looks_like_batch,
+)
 from hipjax.canvases import Canvases, canvas
+from hipjax.masks import unmasked, with_holes
 from hipjax.noise import generator
 from hipjax.numerics import ceil_div, on_host
-
-MANY_CHANNELS = 16
 
 
 def collate(
@@ -81,7 +88,7 @@ def as_singles(key: Any, images: Any, stated: int | None = None) -> tuple[list[A
         noise = random.uniform(-0.5, 0.5, image.shape) if is_integer(image) else 0
         image = (image + noise).astype(jax.dtypes.canonicalize_dtype(float))
         if single.missing is not None:
-            image = np.ma.array(image, mask=np.broadcast_to(single.missing.T, image.T.shape).T)
+            image = with_holes(image, single.missing)
         if not np.isfinite(np.ma.filled(image, 0)).all():
             raise ValueError(f"images: image {index} holds NaN or infinity. Mask such pixels.")
         singles.append(image)
@@ -101,7 +108,7 @@ def pad(images: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     sizes = np.array([single.images.shape[:2] for single in singles], np.int32)
     padded, _, missing, _ = _assemble(singles, len(singles), tuple(sizes.max(0)), data)
     if missing is not None:
-        padded = np.ma.array(padded, mask=np.broadcast_to(missing.T, padded.T.shape).T)
+        padded = with_holes(padded, missing)
     return padded, sizes
 
 
@@ -130,12 +137,8 @@ def infer_channels(images: Any, stated: int | None) -> int | None:
             f"images: expected {expected}, or a list of single images, got {got}. "
             "For one image, pass [image]."
         )
-    _, height, width, channels = shape
-    if (
-        stated is None
-        and channels >= MANY_CHANNELS
-        and (channels == width or channels > 2 * height)
-    ):
+    channels = shape[-1]
+    if stated is None and looks_like_batch(shape[1:]):
         raise ValueError(
             f"images: expected [N, H, W, C], or a list of single images, got {got}, which looks "
             f"like channels first or a list of batches. If it has {channels} channels, say so "

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -77,6 +77,19 @@ def all_finite(tree: Any) -> Array:
 
 def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+def greedy(scores: Array, excludes: Callable[[Array], Array], count: int) -> tuple[Array, Array]:
+    """Take the best of flat `scores`, drop all that it `excludes`, and go on, `count` times.
+
+    Returns the indices, and their scores, which are `-inf` once nothing is left.
+    """
+
+    def take(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        index = left.argmax()
+        return jnp.where(excludes(index), -jnp.inf, left), (index, left[index])
+
+    return lax.scan(take, scores, length=count)[1]
 
 
 @jax.jit

@@ -18,6 +18,7 @@ from hipjax.fitting.together import fit_together
 from hipjax.hip.config import Config
 from hipjax.hip.density import posterior, site_log_prob
 from hipjax.hip.model import Model, at_level
+from hipjax.masks import holes, with_holes
 from hipjax.noise import generator
 from hipjax.numerics import ceil_div, pad_to
 from hipjax.poses import downconvert
@@ -193,7 +194,7 @@ def _grown(
 
 
 def _only(image: Any, region: np.ndarray) -> np.ma.MaskedArray:
-    return np.ma.array(image, mask=(np.ma.getmaskarray(image).T | ~region.T).T)
+    return with_holes(image, holes(image) | ~region)
 
 
 def _near(marks: np.ndarray, reach: int) -> np.ndarray:

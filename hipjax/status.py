@@ -1,7 +1,7 @@
 """What a training step reports, whichever model it trains."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -35,6 +35,12 @@ class Info(NamedTuple):
     objective: Array
     status: Array
     starved: Array
+
+
+def report(objective: Any, finite: Any) -> Info:
+    """The `Info` of a step that may lower the objective, and counts no starved Gaussians."""
+    status = Status.IMPROVING if finite else Status.NOT_FINITE
+    return Info(jnp.asarray(objective), jnp.int32(status), jnp.zeros(0, bool))
 
 
 def judge(objective: Array, finite: Array, previous: ArrayLike, tolerance: ArrayLike) -> Array:

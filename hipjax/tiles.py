@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hipjax.batch import Batch
+from hipjax.masks import holes
 
 MOST_VALUES = 2**20
 """A small model gains nothing from a larger sample."""
@@ -50,5 +51,5 @@ def stacked(tiles: Sequence[Any], count: int, side: int, like: Any, masked: bool
     for number, tile in enumerate(tiles):
         sizes[number] = height, width = tile.shape[:2]
         images[number, :height, :width] = np.ma.filled(tile, 0)
-        missing[number, :height, :width] = np.atleast_3d(np.ma.getmaskarray(tile)).any(-1)
+        missing[number, :height, :width] = holes(tile)
     return Batch(images, sizes, missing if masked else None)

@@ -1,6 +1,6 @@
 """One table of all models and tasks, put through what each of them promises.
 
-The fitted things come from `formats/version1.npz`, which also holds the answers that they gave when
+The fitted things come from `formats/version1.npz`, which also holds most answers as they were when
 it was written. So the table shows that stored files keep their meaning, on each JAX that CI runs.
 """
 
@@ -18,6 +18,11 @@ from tests.helpers import assert_close
 FORMATS = Path(__file__).with_name("formats")
 IMAGES = np.float32(data.camera()[100:164, 200:232].reshape(2, 32, 32))
 
+
+def solver(function, argument):
+    return lambda prior, x: function(x, argument, prior=prior, steps=2)
+
+
 # For each call on one image: what it needs, the call, and the factor by which its answer changes if
 # the image is in units that are 256 times as small, where that is promised.
 CALLS = {
@@ -25,6 +30,11 @@ CALLS = {
     "posterior": ("model", hj.posterior, None),
     "pixel_log_prob": ("model", hj.pixel_log_prob, None),
     "e_step": ("model", lambda model, x: hj.e_step(model, x).moments, None),
+    "most_probable_labels": ("model", hj.most_probable_labels, None),
+    "sample": ("model", lambda model, x: hj.sample(jax.random.key(0), model, x.shape) + x, None),
+    "templates.find": ("mixture", lambda mix, x: hj.templates.find(mix, x, 1).column, 1),
+    "views.log_prob": ("objects", lambda clf, x: hj.views.log_prob(clf.background, x), None),
+    "classify.evidence": ("objects", hj.classify.evidence, None),
     "templates.log_ratio": ("mixture", lambda mix, x: hj.templates.log_ratio(mix, x[:8, :8]), 1),
     "templates.scan": ("mixture", lambda mix, x: hj.templates.scan(mix, x).log_ratio, 1),
     "classify.log_proba, objects": ("objects", hj.classify.log_proba, None),
@@ -36,9 +46,12 @@ CALLS = {
         lambda prior, x: hj.restore.denoise(x, x.std() / 5, prior=prior),
         256,
     ),
-    "restore.upscale": (
+    "restore.upscale": ("denoiser", solver(hj.restore.upscale, 2), 256),
+    "restore.inpaint": ("denoiser", solver(hj.restore.inpaint, np.eye(32, dtype=bool)), 256),
+    "restore.deblur": ("denoiser", solver(hj.restore.deblur, np.ones((3, 3))), 256),
+    "restore.fuse": (
         "denoiser",
-        lambda prior, x: hj.restore.upscale(x, 2, prior=prior, steps=2),
+        lambda prior, x: solver(hj.restore.fuse, [(0, 0), (0.5, 0)])(prior, [x, x]),
         256,
     ),
     "compose.parse": (
@@ -62,11 +75,16 @@ def stored():
     return hj.load(FORMATS / "version1.npz")
 
 
+def test_every_stored_answer_is_in_the_table():
+    assert set(stored()["answers"]) <= set(CALLS)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_contract(name, tmp_path):
-    (kind, call, factor), answer = CALLS[name], stored()["answers"][name]
-    fitted = stored()[kind]
-    assert_close(call(fitted, IMAGES[0]), answer, 2e-3)
+    kind, call, factor = CALLS[name]
+    answer = call(fitted := stored()[kind], IMAGES[0])
+    if name in stored()["answers"]:
+        assert_close(answer, stored()["answers"][name], 2e-3)
 
     both = jax.jit(jax.vmap(call, (None, 0)))(fitted, IMAGES)
     assert_close(jax.tree.map(lambda x: x[0], both), answer, 2e-3)

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hipjax.batch import as_array, grid_shape, unmasked
+from hipjax.batch import as_array, grid_shape
 from hipjax.classify.classifier import Classifier, check_classifier, predict
+from hipjax.masks import unmasked
 from hipjax.views.model import Views
 
 BATCH = 128

@@ -10,10 +10,11 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from hipjax import optimising
 from hipjax.classify.seeds import Recipe, Seeds, held_out_scores, moved, parameters, views_of
 from hipjax.noise import generator
 from hipjax.numerics import all_finite
-from hipjax.status import Info, Status
+from hipjax.status import Info, report
 from hipjax.training.loop import Turn
 from hipjax.views import density, features
 from hipjax.views.model import Frame
@@ -50,8 +51,7 @@ class Tuning:
         state, objective, finite = _descend(
             frame, self.steps * UPDATES, seeds, planes, state, batches
         )
-        status = jnp.int32(Status.IMPROVING if finite else Status.NOT_FINITE)
-        return state, Info(objective, status, jnp.zeros(0, bool)), None
+        return state, report(objective, finite), None
 
 
 @functools.partial(jax.jit, static_argnames="updates")
@@ -84,8 +84,7 @@ def _descend(
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean() + penalty
 
         value, gradient = jax.value_and_grad(loss)(free)
-        with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats.
-            steps, memory = optimiser(updates).update(gradient, memory)
+        steps, memory = optimising.steps(optimiser(updates), gradient, memory)
         return (optax.apply_updates(free, steps), memory), value
 
     state, losses = lax.scan(update, state, batches)

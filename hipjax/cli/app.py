@@ -3,7 +3,8 @@
 import io
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import typer
 
@@ -16,11 +17,26 @@ from hipjax.cli import (
     density,
     fit,
     inspect,
+    options,
     restore,
     say,
     segment,
     templates,
 )
+
+_GROUPS: list[Any] = [
+    (
+        "classify",
+        "Learn classes from a few images each, and recognise them.",
+        *(classify.fit, classify.predict, classify.detect),
+    ),
+    ("anomaly", "Learn from normal images, and find defects.", anomaly.fit, anomaly.score),
+    (
+        "templates",
+        "Learn templates from patches, and find them in images.",
+        *(templates.learn, templates.find),
+    ),
+]
 
 app = typer.Typer(
     help="Generative image models with exact log-probabilities.",
@@ -29,20 +45,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (
-    fit.fit,
-    density.score,
-    density.sample,
-    inspect.inspect,
-    segment.segment,
-    *(restore.denoise, restore.inpaint, restore.upscale, restore.deblur, restore.fuse),
-    restore.fit_denoiser,
-    *(codec.compress, codec.decompress),
-    bench.bench,
-):
-    app.command()(command)
-for name, group in {"classify": classify, "anomaly": anomaly, "templates": templates}.items():
-    app.add_typer(group.app, name=name)
+
+
+def _add(app: typer.Typer, *commands: Callable[..., Any]) -> None:
+    for command in commands:
+        app.command()(options.spelled_out(command))
+
+
+_add(app, fit.fit, density.score, density.sample, inspect.inspect, segment.segment)
+_add(app, restore.denoise, restore.inpaint, restore.upscale, restore.deblur, restore.fuse)
+_add(app, restore.fit_denoiser, codec.compress, codec.decompress, bench.bench)
+for name, about, *commands in _GROUPS:
+    app.add_typer(group := typer.Typer(help=about, rich_markup_mode=None), name=name)
+    _add(group, *commands)
 
 
 def run(arguments: Sequence[str]) -> int:

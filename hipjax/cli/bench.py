@@ -32,7 +32,7 @@ def bench(
     else:
         print(f"workload {report['workload']} on {report['device']['kind']}, {report['precision']}")
         columns = ["function", "images", "side", "compile_s", "median_s", "spread_s", "mpx_per_s"]
-        tables.printer(False, False)(columns, report["results"])
+        tables.Table().show(columns, [[x[name] for name in columns] for x in report["results"]])
         print(f"largest relative error against float64: {report['check']['relative_error']:.1e}")
     if not report["check"]["passed"]:
         say("error: this device's results disagree with float64")

@@ -6,14 +6,11 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
 import hipjax as hj
 from hipjax.cli import inputs, runtime, say, tables
 from hipjax.cli import options as o
-from hipjax.limits import MAX_PIXELS
-
-app = Typer(help="Learn classes from a few images each, and recognise them.", rich_markup_mode=None)
 
 ClassifierFile = Annotated[str, Argument(metavar="MODEL", help="What `classify fit` wrote.")]
 Reject = Annotated[
@@ -21,7 +18,6 @@ Reject = Annotated[
 ]
 
 
-@app.command()
 def fit(
     folder: Annotated[Path, Argument(help="It holds one subfolder for each class.")],
     output: o.Output,
@@ -31,25 +27,15 @@ def fit(
     kind: Annotated[
         Literal["objects", "textures"] | None, Option(help="By default, judged from the images.")
     ] = None,
-    crop: o.Crop = None,
-    magnitude: o.Magnitude = None,
-    gain: o.Gain = False,
-    grey: o.Grey = False,
-    eight_bit: o.EightBit = False,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
+    *,
+    reading: o.Preparing,
     seed: o.Seed = 0,
     force: o.Force = False,
     quiet: o.Quiet = False,
 ) -> None:
     """Train a classifier."""
     runtime.check_output(output, force)
-    steps = {"crop": crop, "magnitude": magnitude, "gain": gain, "grey": grey}
-    reading = {"eight_bit": eight_bit, "pages": pages, "no_data": no_data, "max_pixels": max_pixels}
-    images, labels, names, files = hj.io.read_classes(
-        folder, **steps, **reading, progress=not quiet
-    )
+    images, labels, names, files = hj.io.read_classes(folder, **vars(reading), progress=not quiet)
     if len(names) < 2:
         raise ValueError(f"expected two or more subfolders in {folder}, one for each class")
     key = runtime.start(seed)
@@ -61,7 +47,6 @@ def fit(
         say(f"wrote {output}: {len(names)} classes of {clf.kind}, from {len(images)} images")
 
 
-@app.command()
 def predict(
     model_file: ClassifierFile,
     places: o.Inputs,
@@ -71,14 +56,10 @@ def predict(
         Path | None,
         Option(help="Draw ROC curves and a confusion matrix. Folder names give the true classes."),
     ] = None,
-    as_csv: o.Csv = False,
-    as_json: o.Json = False,
-    grey: o.Grey = False,
-    eight_bit: o.EightBit = False,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
+    *,
+    table: tables.Table,
+    reading: o.Reading,
     any_units: o.AnyUnits = False,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
     force: o.Force = False,
     quiet: o.Quiet = False,
 ) -> int:
@@ -88,11 +69,10 @@ def predict(
 
     from hipjax.canvases import ThriftyCanvases
 
-    show, canvases = tables.printer(as_csv, as_json), ThriftyCanvases()
+    canvases = ThriftyCanvases()
     if report is not None:
         runtime.check_output(report, force)
-    given = {"grey": grey, "eight_bit": eight_bit, "pages": pages, "no_data": no_data}
-    clf, names, files = opened(model_file, places, max_pixels, **given)
+    clf, names, files = opened(model_file, places, reading)
     check_units = inputs.units_check(clf.background, files.preparation, any_units)
     pictures = runtime.Overlays(overlays, files.paths, force)
 
@@ -109,7 +89,7 @@ def predict(
         )
         return zip(*jax.device_get(found), strict=True)
 
-    reader, records, seen = inputs.Reader(files, quiet, check), [], []
+    reader, rows, seen = inputs.Reader(files, quiet, check), [], []
     columns = ["file", "frame", "class", "probability", "membership", "rejected"]
     for path, frames, answers in reader.answers(verdicts):
         for number, (label, log_proba, membership) in enumerate(answers):
@@ -118,9 +98,7 @@ def predict(
                 continue
             best = int(log_proba.argmax())
             values = names[best], float(np.exp(log_proba[best])), float(membership[best])
-            records.append(
-                dict(zip(columns, (path, number, *values, bool(label < 0)), strict=True))
-            )
+            rows.append((path, number, *values, bool(label < 0)))
             truth = next(
                 (names.index(n) for n in reversed(path.absolute().parts[:-1]) if n in names), -1
             )
@@ -129,7 +107,7 @@ def predict(
                 evidence = hj.classify.evidence(clf, frames[number])[..., best]
                 title = f"evidence for {names[best]}"
                 pictures.save(path, number, hj.plot.heat_map(frames[number], evidence, title=title))
-    show(columns, records)
+    table.show(columns, rows)
     if report is not None and seen:
         runtime.save_figure(report, _report(names, *map(np.array, zip(*seen, strict=True))))
     return reader.status
@@ -148,7 +126,6 @@ def _report(names: list[str], truth: Any, labels: Any, memberships: Any) -> Any:
     return figure
 
 
-@app.command()
 def detect(
     model_file: ClassifierFile,
     places: o.Inputs,
@@ -158,21 +135,15 @@ def detect(
     probability: Annotated[float, Option(min=0, max=1, help="The least that is reported.")] = 0.5,
     reject: Reject = 0.02,
     overlays: o.Overlays = None,
-    as_csv: o.Csv = False,
-    as_json: o.Json = False,
-    grey: o.Grey = False,
-    eight_bit: o.EightBit = False,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
+    *,
+    table: tables.Table,
+    reading: o.Reading,
     any_units: o.AnyUnits = False,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
     force: o.Force = False,
     quiet: o.Quiet = False,
 ) -> int:
     """Slide a classifier over scenes, and print boxes. x and y are those of the top left corner."""
-    show = tables.printer(as_csv, as_json)
-    given = {"grey": grey, "eight_bit": eight_bit, "pages": pages, "no_data": no_data}
-    clf, names, files = opened(model_file, places, max_pixels, **given)
+    clf, names, files = opened(model_file, places, reading)
     check_units = inputs.units_check(clf.background, files.preparation, any_units)
     if unknown := set(ignore or ()) - set(names):
         raise ValueError(f"--ignore: expected some of {names}, got {sorted(unknown)}")
@@ -192,23 +163,23 @@ def detect(
         quiet,
         None if steps.changes_units else check_units,
     )
-    pictures, records = runtime.Overlays(overlays, files.paths, force), []
+    pictures, rows = runtime.Overlays(overlays, files.paths, force), []
     columns = ["file", "frame", "x", "y", "width", "height", "class", "probability", "membership"]
     for path, number, scene, found in reader.each(lambda x: hj.classify.detect(clf, x, **options)):
         for y, x, height, width, label, *rest in zip(*(f.tolist() for f in found), strict=True):
             values = path, number, x, y, width, height, names[label], *rest
-            records.append(dict(zip(columns, values, strict=True)))
+            rows.append(values)
         if overlays is not None:
             pictures.save(path, number, hj.plot.detections(scene, found, names))
-    show(columns, records)
+    table.show(columns, rows)
     return reader.status
 
 
 def opened(
-    model_file: str, places: list[Path], max_pixels: int, **given: Any
+    model_file: str, places: list[Path], reading: o.Reading
 ) -> tuple[hj.classify.Classifier, list[str], hj.io.Files]:
     """A classifier, its classes' names, and the files as it needs them."""
     runtime.start()
     clf, preparation = inputs.load(model_file, hj.classify.Classifier)
-    files = inputs.files_for(preparation, places, max_pixels, bands=clf.channels or 1, **given)
+    files = inputs.files_for(preparation, places, bands=clf.channels or 1, **vars(reading))
     return clf, list(clf.names or map(str, range(len(clf.priors)))), files

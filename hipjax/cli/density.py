@@ -16,14 +16,10 @@ from hipjax.limits import MAX_PIXELS
 def score(
     model_file: o.ModelFile,
     places: o.Inputs,
-    as_csv: o.Csv = False,
-    as_json: o.Json = False,
-    grey: o.Grey = False,
-    eight_bit: o.EightBit = False,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
+    *,
+    table: tables.Table,
+    reading: o.Reading,
     any_units: o.AnyUnits = False,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
     seed: o.Seed = 0,
     quiet: o.Quiet = False,
 ) -> int:
@@ -37,10 +33,9 @@ def score(
     from hipjax.canvases import ThriftyCanvases
     from hipjax.hip.density import bits_of
 
-    show, key = tables.printer(as_csv, as_json), runtime.start(seed)
+    key = runtime.start(seed)
     model, preparation = inputs.load(model_file, hj.Model)
-    given = {"grey": grey, "eight_bit": eight_bit, "pages": pages, "no_data": no_data}
-    files = inputs.files_for(preparation, places, max_pixels, bands=model.channels, **given)
+    files = inputs.files_for(preparation, places, bands=model.channels, **vars(reading))
     reader = inputs.Reader(files, quiet, inputs.units_check(model, preparation, any_units))
 
     channels, canvases = model.config.channels, ThriftyCanvases()
@@ -49,17 +44,15 @@ def score(
         images = [image if channels is None else np.ma.atleast_3d(image) for image in images]
         return bits_of(key, model, hj.Batch(images), canvases=canvases).tolist()
 
-    records = []
+    rows = []
     for path, frames, answers in reader.answers(bits):
         counts = [int(np.ma.count(frame)) for frame in frames]
         if math.isfinite(mean := float(np.average(answers, weights=counts))):
-            height, width = frames[0].shape[:2]
-            shape = {"height": height, "width": width, "frames": len(frames)}
-            records.append({"file": path, "bits_per_dim": mean, **shape})
+            rows.append((path, mean, *frames[0].shape[:2], len(frames)))
         else:
             reader.fail(f"cannot score {path}: too few of its pixels hold data, or they are huge")
-    if records or as_csv or as_json:
-        show(["file", "bits_per_dim", "height", "width", "frames"], records)
+    if rows or table.as_csv or table.as_json:
+        table.show(["file", "bits_per_dim", "height", "width", "frames"], rows)
     return reader.status
 
 

@@ -11,7 +11,6 @@ from typer import Argument, Option
 import hipjax as hj
 from hipjax.cli import options as o
 from hipjax.cli import runtime, say
-from hipjax.limits import MAX_PIXELS
 
 
 def fit(
@@ -23,14 +22,8 @@ def fit(
     levels: Annotated[int, Option(help="Pyramid levels.")] = 5,
     labels: Annotated[int | None, Option(help="Hidden labels on each level.")] = None,
     steps: Annotated[int | None, Option(min=1, help="Stop after this many steps.")] = None,
-    crop: o.Crop = None,
-    magnitude: o.Magnitude = None,
-    gain: o.Gain = False,
-    grey: o.Grey = False,
-    eight_bit: o.EightBit = False,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
+    *,
+    reading: o.Preparing,
     seed: o.Seed = 0,
     force: o.Force = False,
     quiet: o.Quiet = False,
@@ -42,13 +35,7 @@ def fit(
     """
     runtime.check_output(output, force)
     shape: dict[str, Any] = {"levels": levels} | ({} if labels is None else {"labels": labels})
-    files = hj.io.open_folder(
-        *folders,
-        **{"crop": crop, "magnitude": magnitude, "gain": gain, "grey": grey},
-        **{"eight_bit": eight_bit, "pages": pages, "no_data": no_data},
-        max_pixels=max_pixels,
-        progress=not quiet,
-    )
+    files = hj.io.open_folder(*folders, **vars(reading), progress=not quiet)
     bands = files.preparation.bands
     config = (hj.Config.paper if paper else hj.Config)(
         **shape, channels=None if bands == 1 else bands

@@ -11,6 +11,7 @@ from typing import Any
 
 import hipjax as hj
 from hipjax.cli import say
+from hipjax.limits import MAX_PIXELS
 from hipjax.progress import progress_bar
 
 FAR = 30
@@ -51,7 +52,10 @@ def one_image(path: Path, **options: Any) -> Any:
 
 
 def files_for(
-    preparation: hj.io.Preparation, places: Sequence[Path], max_pixels: int, **given: Any
+    preparation: hj.io.Preparation,
+    places: Sequence[Path],
+    max_pixels: int = MAX_PIXELS,
+    **given: Any,
 ) -> hj.io.Files:
     """The files, under the stored preparation and whatever options were given now."""
     changes = {

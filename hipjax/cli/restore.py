@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -27,16 +26,13 @@ def denoise(
     sigma: Sigma = None,
     noise: Noise = "gaussian",
     prior: o.Prior = None,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
+    *,
+    reading: o.Opening,
     force: o.Force = False,
 ) -> None:
     """Remove noise from an image."""
-    image = _read(file, output, force, pages=pages, no_data=no_data, max_pixels=max_pixels)
-    own = inputs.prior(prior)
-    level = hj.restore.estimate_sigma(image, noise=noise) if sigma is None else sigma
-    result = _around_holes(lambda x: hj.restore.denoise(x, level, prior=own, noise=noise), image)
+    image = _read(file, output, force, reading)
+    result = hj.restore.denoise(image, sigma, noise=noise, **_options(prior))
     hj.io.write(output, result, like=file)
 
 
@@ -48,24 +44,25 @@ def inpaint(
     ] = None,
     sigma: Slight = 0.0,
     prior: o.Prior = None,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
+    *,
+    reading: o.Opening,
     force: o.Force = False,
 ) -> None:
     """Fill the pixels that are transparent, hold no data, or are white in a mask."""
     import numpy as np
 
-    image = _read(file, output, force, pages=pages, no_data=no_data, max_pixels=max_pixels)
-    missing = _holes(image)
+    from hipjax.masks import holes
+
+    image = _read(file, output, force, reading)
+    missing = holes(image)
     if mask is not None:
-        marks = np.ma.filled(inputs.one_image(mask, max_pixels=max_pixels), 0)
+        marks = np.ma.filled(inputs.one_image(mask, max_pixels=reading.max_pixels), 0)
         if marks.shape[:2] != missing.shape:
             raise ValueError(f"{mask} is {marks.shape[:2]}, but {file} is {missing.shape}")
         missing = missing | (np.atleast_3d(marks).max(-1) > marks.max() / 2)
     if not missing.any():
         raise ValueError(f"no pixel of {file} is missing. Mark some with --mask or --no-data.")
-    result = hj.restore.inpaint(image, missing, sigma=sigma, prior=inputs.prior(prior))
+    result = hj.restore.inpaint(image, missing, sigma=sigma, **_options(prior))
     hj.io.write(output, result, like=file)
 
 
@@ -75,15 +72,15 @@ def upscale(
     factor: Factor = 2,
     sigma: Slight = 0.0,
     prior: o.Prior = None,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
+    *,
+    reading: o.Opening,
     force: o.Force = False,
 ) -> None:
     """Enlarge an image."""
-    image = _read(file, output, force, pages=pages, no_data=no_data, max_pixels=max_pixels)
-    options = {"sigma": sigma, "prior": inputs.prior(prior), "max_pixels": max_pixels}
-    result = _around_holes(lambda x: hj.restore.upscale(x, factor, **options), image)
+    image = _read(file, output, force, reading)
+    result = hj.restore.upscale(
+        image, factor, sigma=sigma, max_pixels=reading.max_pixels, **_options(prior)
+    )
     hj.io.write(output, result, like=file)
 
 
@@ -96,25 +93,22 @@ def deblur(
     ] = None,
     sigma: Sigma = None,
     prior: o.Prior = None,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
+    *,
+    reading: o.Opening,
     force: o.Force = False,
 ) -> None:
     """Undo a known blur."""
     import numpy as np
 
     if kernel is not None and gaussian is None:
-        point = np.ma.filled(inputs.one_image(kernel, max_pixels=max_pixels), 0)
+        point = np.ma.filled(inputs.one_image(kernel, max_pixels=reading.max_pixels), 0)
     elif gaussian is not None and kernel is None:
         reach = round(4 * gaussian + 0.5)
         point = np.outer(*[np.exp(-0.5 * (np.arange(-reach, reach + 1) / gaussian) ** 2)] * 2)
     else:
         raise ValueError("say what the blur is, with either --kernel or --gaussian")
-    image = _read(file, output, force, pages=pages, no_data=no_data, max_pixels=max_pixels)
-    own = inputs.prior(prior)
-    level = hj.restore.estimate_sigma(image) if sigma is None else sigma
-    result = _around_holes(lambda x: hj.restore.deblur(x, point, level, prior=own), image)
+    image = _read(file, output, force, reading)
+    result = hj.restore.deblur(image, point, sigma, **_options(prior))
     hj.io.write(output, result, like=file)
 
 
@@ -124,20 +118,19 @@ def fuse(
     factor: Factor = 1,
     sigma: Sigma = None,
     prior: o.Prior = None,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
+    *,
+    reading: o.Opening,
     force: o.Force = False,
 ) -> None:
     """Merge shifted frames of one scene into one image, aligned with the first."""
     from hipjax.io.writing import check_suffix
 
     runtime.check_output(output, force)
-    files = hj.io.open_folder(*places, pages=pages, no_data=no_data, max_pixels=max_pixels)
+    files = hj.io.open_folder(*places, **vars(reading))
     frames = [frame for path in files.paths for frame in files.frames(path)]
     check_suffix(output, frames[0].dtype, (*frames[0].shape, 1)[2])
     runtime.start()
-    options = {"sigma": sigma, "prior": inputs.prior(prior), "max_pixels": max_pixels}
+    options = {"sigma": sigma, "prior": inputs.prior(prior), "max_pixels": reading.max_pixels}
     hj.io.write(output, hj.restore.fuse(frames, factor=factor, **options), like=files.paths[0])
 
 
@@ -169,30 +162,17 @@ def fit_denoiser(
         say(f"wrote {output}, from {len(images)} images")
 
 
-def _read(file: Path, output: Path, force: bool, **options: Any) -> Any:
+def _options(prior: str | None) -> dict[str, Any]:
+    """A file says which of its axes holds the channels."""
+    return {"prior": inputs.prior(prior), "channel_axis": True}
+
+
+def _read(file: Path, output: Path, force: bool, reading: o.Opening) -> Any:
     """The image, once it is known that the result can be written."""
     from hipjax.io.writing import check_suffix
 
     runtime.check_output(output, force)
-    image = inputs.one_image(file, **options)
+    image = inputs.one_image(file, **vars(reading))
     check_suffix(output, image.dtype, (*image.shape, 1)[2])
     runtime.start()
     return image
-
-
-def _holes(image: Any) -> Any:
-    import numpy as np
-
-    return np.atleast_3d(np.ma.getmaskarray(image)).any(-1)
-
-
-def _around_holes(function: Callable[[Any], Any], image: Any) -> Any:
-    """Pixels with no data are filled for the work, and marked again in the result."""
-    import numpy as np
-
-    if not (holes := _holes(image)).any():
-        return function(image)
-    result = np.atleast_3d(function(hj.restore.inpaint(image, steps=1).clip(float(image.min()))))
-    factor = len(result) // len(image)
-    holes = holes.repeat(factor, 0).repeat(factor, 1)
-    return np.ma.array(result, mask=np.broadcast_to(holes[..., None], result.shape))

@@ -11,7 +11,6 @@ from typer import Option
 import hipjax as hj
 from hipjax.cli import classify, inputs, runtime, tables
 from hipjax.cli import options as o
-from hipjax.limits import MAX_PIXELS
 
 
 def segment(
@@ -27,14 +26,10 @@ def segment(
     regions: Annotated[
         int | None, Option(help="Find this many textures, with no training.")
     ] = None,
-    as_csv: o.Csv = False,
-    as_json: o.Json = False,
-    grey: o.Grey = False,
-    eight_bit: o.EightBit = False,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
+    *,
+    table: tables.Table,
+    reading: o.Reading,
     any_units: o.AnyUnits = False,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
     seed: o.Seed = 0,
     force: o.Force = False,
     quiet: o.Quiet = False,
@@ -47,22 +42,16 @@ def segment(
 
     if sum(x is not None for x in (model, scribbles, regions)) != 1:
         raise ValueError("choose one of --model, --scribbles and --regions")
-    show, key = tables.printer(as_csv, as_json), runtime.start(seed)
-    given: dict[str, Any] = {
-        "grey": grey,
-        "eight_bit": eight_bit,
-        "pages": pages,
-        "no_data": no_data,
-    }
+    key = runtime.start(seed)
     check = None
     if model is not None:
-        clf, names, files = classify.opened(model, places, max_pixels, **given)
+        clf, names, files = classify.opened(model, places, reading)
         check = inputs.units_check(clf.background, files.preparation, any_units)
         files = dataclasses.replace(
             files, preparation=dataclasses.replace(files.preparation, crop=None)
         )
     else:
-        files = hj.io.open_folder(*places, max_pixels=max_pixels, **given)
+        files = hj.io.open_folder(*places, **vars(reading))
         names = list(map(str, range(regions or 0)))
     pictures = runtime.Overlays(output, files.paths, force)
     maps = runtime.Overlays(output, files.paths, force, "labels")
@@ -76,7 +65,7 @@ def segment(
             return np.asarray(hj.segment.unsupervised(key, image, regions))
         return np.asarray(hj.segment.label_map(clf, image))
 
-    reader, records = inputs.Reader(files, quiet, check), []
+    reader, rows = inputs.Reader(files, quiet, check), []
     columns = ["file", "frame", "label", "class", "share"]
     for path, number, image, labels in reader.each(labelled):
         dtype = np.min_scalar_type(len(names))
@@ -84,8 +73,8 @@ def segment(
         pictures.save(path, number, hj.plot.regions(image, labels, names))
         for label, count in zip(*np.unique(labels[labels >= 0], return_counts=True), strict=True):
             values = path, number, int(label), names[label], float(count / (labels >= 0).sum())
-            records.append(dict(zip(columns, values, strict=True)))
-    show(columns, records)
+            rows.append(values)
+    table.show(columns, rows)
     return reader.status
 
 
@@ -93,8 +82,10 @@ def _strokes(picture: Any) -> tuple[Any, list[str]]:
     """Labels and their colours' names. The ground is what is clear, or the commonest colour."""
     import numpy as np
 
+    from hipjax.masks import holes
+
     pixels = np.ma.atleast_3d(picture)
-    drawn = ~np.ma.getmaskarray(pixels).any(-1)
+    drawn = ~holes(pixels)
     colours, which, counts = np.unique(
         pixels.filled(0)[drawn], axis=0, return_inverse=True, return_counts=True
     )

@@ -1,24 +1,38 @@
 """Results on standard output, as a table, CSV or JSON."""
 
 import csv
+import dataclasses
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from hipjax.cli import printable
+from hipjax.cli.options import Json
 
 Record = dict[str, Any]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-def printer(as_csv: bool, as_json: bool) -> Callable[[Sequence[str], Sequence[Record]], None]:
-    """A function of the columns and the records."""
-    if as_csv and as_json:
-        raise ValueError("choose one of --csv and --json")
-    return _print_csv if as_csv else _print_json if as_json else _print_table
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A command's options for its results."""
+
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False
+    as_json: Json = False
+
+    def __post_init__(self) -> None:
+        if self.as_csv and self.as_json:
+            raise ValueError("choose one of --csv and --json")
+
+    def show(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        records = [dict(zip(columns, row, strict=True)) for row in rows]
+        printer = _print_csv if self.as_csv else _print_json if self.as_json else _print_table
+        printer(columns, records)
 
 
 def _print_json(_: Sequence[str], records: Sequence[Record]) -> None:

@@ -5,17 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
 import hipjax as hj
 from hipjax.cli import inputs, runtime, say, tables
 from hipjax.cli import options as o
-from hipjax.limits import MAX_PIXELS
-
-app = Typer(help="Learn templates from patches, and find them in images.", rich_markup_mode=None)
 
 
-@app.command()
 def learn(
     folder: Annotated[Path, Argument(help="Patches of one size, each centred on the thing.")],
     output: o.Output,
@@ -38,11 +34,11 @@ def learn(
         runtime.check_output(path, force)
     # Correlation ignores units, so files of any bit depth may be mixed.
     preparation, key = hj.io.Preparation(grey=True, bands=1, pages=pages), runtime.start(seed)
-    files = inputs.files_for(preparation, [folder], MAX_PIXELS, crop=crop)
+    files = inputs.files_for(preparation, [folder], crop=crop)
     patches = inputs.alike(files)
     shape, null = patches.shape[1:], None
     if background is not None:
-        images = inputs.files_for(preparation, [background], MAX_PIXELS).images()
+        images = inputs.files_for(preparation, [background]).images()
         null = hj.templates.nulls.natural(key, images, shape)
     size = size or tuple(n - n // 4 for n in shape)
     mix, _ = hj.templates.fit(key, patches, count, size, null, progress=not quiet)
@@ -53,18 +49,15 @@ def learn(
         say(f"wrote {output}: {count} templates from {len(patches)} patches")
 
 
-@app.command()
 def find(
     model_file: Annotated[str, Argument(metavar="TEMPLATES", help="What `learn` wrote.")],
     places: o.Inputs,
     count: Annotated[int, Option(min=1, help="The most places in each image.")] = 10,
     threshold: Annotated[float, Option(help="The least log-ratio of a place.")] = 0.0,
     overlays: o.Overlays = None,
-    as_csv: o.Csv = False,
-    as_json: o.Json = False,
-    pages: o.Pages = None,
-    no_data: o.NoData = None,
-    max_pixels: o.MaxPixels = MAX_PIXELS,
+    *,
+    table: tables.Table,
+    reading: o.Opening,
     force: o.Force = False,
     quiet: o.Quiet = False,
 ) -> int:
@@ -75,17 +68,11 @@ def find(
     from hipjax.canvases import canvas
     from hipjax.templates.scanning import find_in_padded
 
-    show = tables.printer(as_csv, as_json)
     runtime.start()
     mix, preparation = inputs.load(model_file, hj.templates.Mixture)
-    files = inputs.files_for(
-        preparation, places, max_pixels, pages=pages, no_data=no_data, grey=True, bands=1
-    )
-    pictures, reader, records = (
-        runtime.Overlays(overlays, files.paths, force),
-        inputs.Reader(files, quiet),
-        [],
-    )
+    files = inputs.files_for(preparation, places, grey=True, bands=1, **vars(reading))
+    pictures, rows = runtime.Overlays(overlays, files.paths, force), []
+    reader = inputs.Reader(files, quiet)
     columns = ["file", "frame", "x", "y", "log_ratio", "template", "scale", "angle"]
     for path, frames in reader:
         for number, image in enumerate(frames):
@@ -96,8 +83,8 @@ def find(
             found = jax.device_get(find_in_padded(mix, padded.astype(np.float32), allowed, count))
             found = jax.tree.map(lambda x, kept=found.log_ratio > threshold: x[kept], found)
             for y, x, *rest in zip(*(field.tolist() for field in found), strict=True):
-                records.append(dict(zip(columns, (path, number, x, y, *rest), strict=True)))
+                rows.append((path, number, x, y, *rest))
             if overlays is not None:
                 pictures.save(path, number, hj.plot.finds(image, found))
-    show(columns, records)
+    table.show(columns, rows)
     return reader.status

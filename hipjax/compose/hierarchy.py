@@ -223,11 +223,16 @@ def _check(structure: Structure) -> None:
             raise ValueError(
                 f"{name!r} has up to {nodes[name]} parts, and the limit is {MOST_NODES}"
             )
-        for slot, child in ((n, child) for x in sets for n, child in enumerate(x) if n):
+        for row, slot, child in ((x, n, child) for x in sets for n, child in enumerate(x) if n):
             if not -slot <= child.beside < slot:
                 raise ValueError(f"{name!r}: child {slot} must be beside an earlier one")
             if min(child.size) <= 0 or (np.diff(structure.offsets(child), axis=0) < 0).any():
                 raise ValueError(f"{name!r}: no pose of the lattice is in the ranges of {child}")
+            if child.part == row[:slot][child.beside].part and not structure.offsets(child).any():
+                raise ValueError(
+                    f"{name!r}: child {slot} would be the very brick that it is beside. "
+                    "Give it an offset, as in Child(part, across=(10, 20))."
+                )
         for x in own.perturbations if own else ():
             if not any(map(x.ending_at, range(max(map(len, sets))))):
                 raise ValueError(f"{name!r} has too few children for {x}")

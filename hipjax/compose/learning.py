@@ -14,7 +14,7 @@ from hipjax.compose.attributes import BINS, Laws, Perturbation
 from hipjax.compose.bricks import Brick, log_prior
 from hipjax.compose.hierarchy import Hierarchy, backbone
 from hipjax.compose.parsing import parse
-from hipjax.compose.sampling import pools
+from hipjax.compose.sampling import pool_of, pools
 from hipjax.conditional import Histogram
 from hipjax.noise import generator
 
@@ -51,14 +51,16 @@ def learn(
                 f"examples: in most of {part!r}, a child is outside its declared range"
             )
         hierarchy.laws[part] = backbone(hierarchy).laws[part]
-        plain = pools(random, hierarchy)[part].children
+        below = pools(random, hierarchy)
+        plain = below[part].children
         laws = [_composed(_values(x, boxes), _values(x, plain)) for x in own.perturbations]
         hierarchy.laws[part] = tuple(laws)
         for number in list(range(len(laws))) * (cycles if len(laws) > 1 else 0):
-            values = _values(own.perturbations[number], pools(random, hierarchy)[part].children)
+            drawn = pool_of(random, hierarchy, part, below).children
+            values = _values(own.perturbations[number], drawn)
             laws[number] = _corrected(laws[number], values)
             hierarchy.laws[part] = tuple(laws)
-        excess = pools(random, hierarchy)[part].log_masses - np.log(counts / counts.sum())
+        excess = pool_of(random, hierarchy, part, below).log_masses - np.log(counts / counts.sum())
         hierarchy.log_masses[part] += jnp.asarray(excess)
     return hierarchy
 

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from hipjax import chunks
+from hipjax.batch import check_counts
 from hipjax.compose import bricks, joining, terminals
 from hipjax.compose.bricks import Brick
 from hipjax.compose.hierarchy import Focus, Hierarchy
 from hipjax.compose.joining import Nodes, Trees
 from hipjax.compose.terminals import Lattice, Sightings
 from hipjax.compose.viewing import Atlas, as_grey, atlas_of
-from hipjax.numerics import ceil_div
+from hipjax.numerics import ceil_div, greedy
 
 SHARED = 0.25
 """Terminals of two objects may overlap by no more than this, whatever they may within one."""
@@ -61,14 +62,7 @@ def parse(
     """
     if not isinstance(hierarchy, Hierarchy):
         raise TypeError(f"hierarchy: expected a Hierarchy, got {type(hierarchy).__name__}")
-    for name, value in {
-        "count": count,
-        "candidates": candidates,
-        "paths": paths,
-        "windows": windows,
-    }.items():
-        if not isinstance(value, int | np.integer) or value < 1:
-            raise ValueError(f"{name}: expected a static, positive integer, got {value!r}")
+    check_counts(count=count, candidates=candidates, paths=paths, windows=windows)
     atlas, structure = atlas_of(image := as_grey(image)), hierarchy.structure
     if structure.focus is not None:
         trees = _focused(hierarchy, structure.focus, atlas, image.shape, candidates, paths, windows)
@@ -150,11 +144,11 @@ def _windows(
     box = bricks.box_of(hierarchy, focus.terminal, peaks.pose)
     near = (abs(box[:, None, :2] - box[None, :, :2]) < 0.3 * box[:, None, 2:]).all(-1)
     near &= abs(peaks.pose[:, :1] - peaks.pose[None, :, 0]) <= focus.skip
-    chosen, real = _greedy(peaks.rank, near, count)
+    chosen, ranks = greedy(peaks.rank, near.__getitem__, count)
     pose = peaks.pose[chosen, None]
     levels = pose[..., 0] + np.array([lattice.levels(*focus.size)], np.int32)
     half = np.array([[[0, tile[0] // 2, tile[1] // 2]]], np.int32)
-    return lattice.nearest(pose, levels) - half, real
+    return lattice.nearest(pose, levels) - half, ranks > -jnp.inf
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -179,18 +173,12 @@ def _consistent(hierarchy: Hierarchy, trees: Trees, threshold: Array, count: int
     """Take the best tree that passes, drop all that share its pixels, and go on."""
     odds = jnp.where(trees.score > -jnp.inf, trees.score - trees.apart, -jnp.inf)
     clashes = joining.clash(hierarchy, trees.nodes, trees.nodes, SHARED)
-    chosen, found = _greedy(jnp.where(odds > threshold, trees.score, -jnp.inf), clashes, count)
+    passing = jnp.where(odds > threshold, trees.score, -jnp.inf)
+    chosen, scores = greedy(passing, clashes.__getitem__, count)
+    found = scores > -jnp.inf
     order = jnp.argsort(jnp.where(found, -odds[chosen], jnp.inf))
     chosen, found = chosen[order], found[order]
     nodes = jax.tree.map(lambda x: x[chosen], trees.nodes)
     nodes = nodes._replace(part=jnp.where(found[:, None], nodes.part, -1))
     odds, score = (jnp.where(found, x[chosen], -jnp.inf) for x in (odds, trees.score))
     return Parse(found, odds, score, nodes)
-
-
-def _greedy(scores: Array, excludes: Array, count: int) -> tuple[Array, Array]:
-    def take(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        index = left.argmax()
-        return jnp.where(excludes[index], -jnp.inf, left), (index, left[index] > -jnp.inf)
-
-    return lax.scan(take, scores, length=count)[1]

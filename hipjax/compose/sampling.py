@@ -68,7 +68,7 @@ def pools(random: np.random.Generator, hierarchy: Hierarchy) -> dict[str, Pool]:
         if part in hierarchy.terminals:
             found[part] = _of_terminal(hierarchy, part)
         else:
-            found[part] = _of_composition(random, hierarchy, part, found)
+            found[part] = pool_of(random, hierarchy, part, found)
     return found
 
 
@@ -77,9 +77,10 @@ def _of_terminal(hierarchy: Hierarchy, part: str) -> Pool:
     return Pool(boxes, np.zeros(1), lambda _, pose: bricks.at_pose(hierarchy, part, pose), [])
 
 
-def _of_composition(
+def pool_of(
     random: np.random.Generator, hierarchy: Hierarchy, part: str, below: dict[str, Pool]
 ) -> Pool:
+    """A composition's pool, given those of its children."""
     structure, lattice = hierarchy.structure, hierarchy.structure.lattice
     own = structure.composition(part)
     assert own is not None

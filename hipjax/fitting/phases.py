@@ -12,22 +12,21 @@ import optax
 from jax import Array
 
 from hipjax import devices
+from hipjax.batch import check_counts
 from hipjax.fitting.data import GLIMPSE, Data
 from hipjax.hip import descent, em, growth, statistics
 from hipjax.hip.free import constrain, unconstrain
 from hipjax.hip.model import Model
 from hipjax.hip.statistics import Statistics
-from hipjax.status import Info, Status
+from hipjax.status import Info, Status, report
 from hipjax.training.loop import Turn
 
 
 @dataclasses.dataclass(frozen=True)
 class _Counts:
     def __post_init__(self) -> None:
-        for name in ("steps", "iterations", "updates", "batch"):
-            value = getattr(self, name, None)
-            if value is not None and not (isinstance(value, int | np.integer) and value > 0):
-                raise ValueError(f"{name}: expected a positive integer, got {value!r}")
+        counts = {n: getattr(self, n, None) for n in ("steps", "iterations", "updates", "batch")}
+        check_counts(**{name: value for name, value in counts.items() if value is not None})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +36,9 @@ class EM(_Counts):
     name: ClassVar[str] = "em"
     steps: int | None = None
 
-    def step(self, model: Model, data: Data, turn: Turn) -> tuple[Model, Info, None]:
-        model, info = em.update(model, data.statistics(model), turn.previous, data.tolerance)
-        return model, info, None
+    def step(self, model: Model, data: Data, turn: Turn) -> tuple[Model, Info, Model]:
+        new, info = em.update(model, data.statistics(model), turn.previous, data.tolerance)
+        return new, info, model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,9 +168,4 @@ class Gradient(_Counts):
             descent.Run(rng.integers(2**31), pool.count, updates, updates * self.steps, values),
         )
         free, state, objective, finite = devices.plain(data.mesh, result)
-        status = jnp.int32(Status.IMPROVING if finite else Status.NOT_FINITE)
-        return (
-            constrain(free),
-            Info(objective, status, jnp.zeros(0, bool)),
-            (jax.tree.leaves(free), state),
-        )
+        return constrain(free), report(objective, finite), (jax.tree.leaves(free), state)

@@ -13,7 +13,7 @@ from hipjax.batch import Batch
 from hipjax.hip import em, start, statistics
 from hipjax.hip.config import Config
 from hipjax.hip.model import Model
-from hipjax.status import Info, Status
+from hipjax.status import Info, Status, report
 from hipjax.training.loop import Turn, train
 
 
@@ -44,6 +44,5 @@ class _EM:
         pairs = zip(models, batches, strict=True)
         steps = [em.update(m, statistics.of_batch(m, batch), -math.inf, 0.0) for m, batch in pairs]
         objectives, statuses = np.array(jax.device_get([info[:2] for _, info in steps])).T
-        status = Status.NOT_FINITE if Status.NOT_FINITE in statuses else Status.IMPROVING
-        info: Any = objectives.mean(), np.int32(status), np.zeros(0, bool)
-        return [model for model, _ in steps], Info(*info), None
+        info = report(objectives.mean(), Status.NOT_FINITE not in statuses)
+        return [model for model, _ in steps], info, None

@@ -54,10 +54,7 @@ class Analysis:
 
     def values(self) -> Array:
         """How many values of each image the density covers: all, unless some are missing."""
-        dtype, bands = self.coarsest.dtype, pyramid.BANDS
-        masks = [(level.present, bands // level.present.shape[1]) for level in self.levels]
-        sites = sum(mask.sum((1, 2, 3), dtype) * times for mask, times in masks)
-        return self.coarsest.shape[1] * (sites + self.coarsest_present.sum((1, 2, 3), dtype))
+        return self.values_by_tree().sum((1, 2))
 
     def values_by_tree(self) -> Array:
         """The same, `[N, h, w]`, for each tree."""

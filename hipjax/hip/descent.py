@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from hipjax import devices, gates
+from hipjax import devices, gates, optimising
 from hipjax.hip import em
 from hipjax.hip.analysis import Analysis
 from hipjax.hip.free import Free, constrain
@@ -86,10 +86,9 @@ def _descend(
         chosen = take(trees, jax.random.randint(key, (batch,), 0, run.trees))
         value_fn = functools.partial(loss, chosen=dataclasses.replace(chosen, padded=False))
         value, grad = jax.value_and_grad(value_fn)(parameters)
-        with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats.
-            steps, state = optimiser.update(
-                grad, state, parameters, value=value, grad=grad, value_fn=value_fn
-            )
+        steps, state = optimising.steps(
+            optimiser, grad, state, parameters, value=value, grad=grad, value_fn=value_fn
+        )
         return optax.apply_updates(parameters, steps), state, total - value
 
     structure = jax.tree.structure(jax.eval_shape(optimiser.init, free.parameters))

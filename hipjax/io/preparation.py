@@ -9,6 +9,7 @@ import numpy as np
 
 from hipjax import radar
 from hipjax.io.formats import Layout, to_eight_bits
+from hipjax.masks import holes, with_holes
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -69,7 +70,7 @@ class Preparation:
         if np.ndim(image) not in (2, 3):
             raise ValueError(f"image: expected [H, W] or [H, W, C], got shape {np.shape(image)}")
         image = np.ma.atleast_3d(np.ma.asarray(image))
-        missing = np.asarray(np.ma.getmaskarray(image).any(-1))
+        missing = holes(image)
         planes = np.moveaxis(self._conformed(image.filled(0)), -1, 0)
         if self.crop is not None:
             planes, missing = (radar.centre_crop(x, self.crop) for x in (planes, missing))
@@ -84,7 +85,7 @@ class Preparation:
             planes = self._in_new_units(planes, missing)
         pixels = np.moveaxis(planes, 0, -1)
         if missing.any():
-            pixels = np.ma.array(pixels, mask=missing[..., None].repeat(len(planes), -1))
+            pixels = with_holes(pixels, missing)
         return pixels[..., 0] if len(planes) == 1 else pixels
 
     def _conformed(self, pixels: np.ndarray) -> np.ndarray:

@@ -13,7 +13,8 @@ import numpy as np
 from hipjax.extras import needs
 from hipjax.io.formats import Layout, Pages, Window, to_eight_bits
 from hipjax.io.preparation import is_grey
-from hipjax.limits import MAX_PIXELS
+from hipjax.limits import MAX_PIXELS, pixels_in
+from hipjax.masks import with_holes
 
 with needs("io"):
     from hipjax.io.formats import arrays, phoenix, pictures, tiff
@@ -139,7 +140,7 @@ class File:
         least = 0.25 if self.options.opaque_only else 1
         if not np.any(missing := np.any([mask >= least for mask in masks], 0)):
             return pixels
-        return np.ma.array(pixels, mask=missing[..., None].repeat(pixels.shape[-1], -1))
+        return with_holes(pixels, missing)
 
     def windows(self, side: int) -> Iterator[tuple[int, Window]]:
         if side < 1:
@@ -162,8 +163,8 @@ class File:
     def refuse_huge(self, window: Window, frames: int = 1) -> None:
         count, *_, bands = self.pages.shape
         area = frames * math.prod(part.stop - part.start for part in window)
-        values = area * bands * (count // self.header.frames)
-        pixels = max(area, values // 3, self.pages.unit // min(bands, 3))
+        in_all = pixels_in(area, bands * (count // self.header.frames))
+        pixels = max(in_all, self.pages.unit // min(bands, 3))
         if pixels > self.options.max_pixels:
             raise ValueError(
                 f"cannot read {self.path}: that takes {pixels:,} pixels at once, and the limit is "

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from hipjax.extras import needs
 from hipjax.io.formats import Window
 from hipjax.io.reading import Location, Options, opened
+from hipjax.masks import holes
 from hipjax.storage.atomic import replacing
 
 with needs("io"):
@@ -76,7 +77,7 @@ def write(
             if source.header.format == "TIFF":
                 covered = source.inside(window or np.s_[:, :])
                 fields = _moved(source.header.fields, covered, pixels.shape)
-    missing = np.asarray(np.ma.getmaskarray(pixels).any(-1))
+    missing = holes(pixels)
     values = _converted(pixels.filled(0), np.dtype(pixels.dtype if dtype is None else dtype))
     suffix = check_suffix(path, values.dtype, values.shape[-1], bool(missing.any()))
     with replacing(path) as file:

@@ -11,7 +11,7 @@ from hipjax.hip.model import Model
 from hipjax.numerics import divide
 from hipjax.restore import noise as kinds
 from hipjax.restore.denoiser import Denoiser, copies, correction, over_planes, packaged, resolve
-from hipjax.restore.inputs import planes_of, shaped_like
+from hipjax.restore.inputs import masked_like, opened
 
 _PROBE = 0.1
 
@@ -22,20 +22,22 @@ def denoise(
     *,
     prior: Denoiser | Model | None = None,
     noise: kinds.Kind = "gaussian",
-) -> Array:
+    channel_axis: bool = False,
+) -> Any:
     """An estimate of the clean image, as floats in the same shape and units.
 
     Args:
-        image: `[H, W]` or `[H, W, C]`.
+        image: `[H, W]` or `[H, W, C]`. A masked array gives one with the same mask.
         sigma: the noise's level. By default it is estimated.
         prior: from `restore.fit` or `restore.fit_noisy`, or a `Model` of clean images in these
             units. By default, the packaged one for photographs.
         noise: its deviation at a clean value `x` is `sigma` for "gaussian", `sigma * sqrt(x)` for
             "poisson" and `sigma * x` for "speckle". So photon counts have `sigma=1`, and radar
             intensities have one over the root of the number of looks.
+        channel_axis: that the last of three axes holds channels, though it is as long as a width.
     """
-    planes = planes_of(image)
-    given = kinds.level(planes, sigma, noise)
+    planes, missing = opened(image, None, channel_axis)
+    given = kinds.level(planes, sigma, noise, missing)
     sigma = jnp.where(given > 0, given, 1)
     if isinstance(prior, Model) and noise != "gaussian":
         raise ValueError(f"prior: {noise} noise needs one from restore.fit or restore.fit_noisy")
@@ -47,7 +49,7 @@ def denoise(
 
     white = kinds.whitened(planes, sigma, noise)
     if noise == "gaussian":
-        return shaped_like(planes + given * change(white), image)
+        return masked_like(planes + given * change(white), image)
     white += change(white)
     if noise == "poisson":
         clean = kinds.mean_count(white) * sigma**2
@@ -55,7 +57,7 @@ def denoise(
         white *= jnp.sqrt(jnp.expm1(sigma**2))
         white = kinds.speckle_about(planes, white, sigma)
         clean = jnp.exp((white + change(white)) * sigma)
-    return shaped_like(jnp.where(given > 0, clean, planes), image)
+    return masked_like(jnp.where(given > 0, clean, planes), image)
 
 
 def _correction(denoiser: Denoiser, noisy: Array) -> Array:

@@ -10,23 +10,20 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import digamma
 
-from hipjax.batch import unmasked
 from hipjax.numerics import contract, divide, on_host
-from hipjax.restore.inputs import as_missing, as_sigma, planes_of
-from hipjax.restore.operators import filled
+from hipjax.restore.inputs import as_sigma, opened
 
 Kind: TypeAlias = Literal["gaussian", "poisson", "speckle"]
 
 _SIDE, _PATCHES, _LEAST_PATCHES, _CALM = 8, 2**15, 300, 0.1
 
 
-def estimate_sigma(image: Any, *, noise: Kind = "gaussian", missing: Any = None) -> Array:
+def estimate_sigma(
+    image: Any, *, noise: Kind = "gaussian", missing: Any = None, channel_axis: bool = False
+) -> Array:
     """The level of white noise in one image, as `denoise` takes it. Masked pixels are left out."""
-    if missing is None and not np.ma.is_masked(image):
-        return level(planes_of(image), None, noise)
-    missing = as_missing(missing, image, np.shape(image)[:2])
-    planes = planes_of(unmasked(image), missing=missing)
-    return level(filled(planes, (~missing[..., None]).astype(planes.dtype)), None, noise, missing)
+    planes, missing = opened(image, missing, channel_axis)
+    return level(planes, None, noise, missing)
 
 
 def level(planes: Array, sigma: Any, kind: Kind, missing: Array | None = None) -> Array:

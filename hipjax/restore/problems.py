@@ -1,6 +1,7 @@
 """Inpainting, upscaling, deblurring and fusion, each as a linear problem for the solver.
 
 All take the `prior`, `key` and `steps` of `solve`, and return floats in the image's own units.
+`channel_axis` is as for `denoise`. Upscaling and deblurring keep a masked array's holes marked.
 """
 
 import functools
@@ -12,13 +13,14 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from hipjax.batch import as_array, looks_like_colour, to_float, unmasked
+from hipjax.batch import as_array, looks_like_colour, to_float
 from hipjax.hip.model import Model
 from hipjax.limits import MAX_PIXELS, refuse_huge
+from hipjax.masks import unmasked
 from hipjax.numerics import ceil_div, on_host, pad_to
 from hipjax.restore import noise, operators
 from hipjax.restore.denoiser import Denoiser
-from hipjax.restore.inputs import as_missing, as_sigma, planes_of, shaped_like
+from hipjax.restore.inputs import as_missing, as_sigma, masked_like, opened, planes_of, shaped_like
 from hipjax.restore.registration import shifts_of
 from hipjax.restore.solver import STEPS, Problem, run
 
@@ -37,14 +39,14 @@ def inpaint(
     prior: Denoiser | Model | None = None,
     key: Array | None = None,
     steps: int = STEPS,
+    channel_axis: bool = False,
 ) -> Array:
     """Fill the pixels of `[H, W(, C)]` that are `missing`, `[H, W]`, or masked.
 
     What they hold is ignored. The others stay as they are, unless they have noise of `sigma`.
     """
-    missing = as_missing(missing, image, np.shape(image)[:2])
-    planes = planes_of(unmasked(image), missing=missing)
-    start = operators.filled(planes, (~missing[..., None]).astype(planes.dtype))
+    start, missing = opened(image, missing, channel_axis, needs_holes=True)
+    planes = operators.masked(missing, start)
     problem = Problem(Partial(operators.masked, missing), planes, as_sigma(sigma, planes))
     result = run(problem, start, prior, key, steps, separable=True)
     return shaped_like(jnp.where(missing[..., None] | (problem.sigma > 0), result, planes), image)
@@ -58,14 +60,15 @@ def upscale(
     prior: Denoiser | Model | None = None,
     key: Array | None = None,
     steps: int = STEPS,
+    channel_axis: bool = False,
     max_pixels: int = MAX_PIXELS,
-) -> Array:
+) -> Any:
     """The image, `factor` times as large each way, of which this is the bicubic reduction."""
-    planes = planes_of(image)
+    planes, _ = opened(image, None, channel_axis)
     _check_factor(factor, planes.shape, max_pixels)
     problem = Problem(_REDUCTIONS[factor], planes, as_sigma(sigma, planes))
     start = _enlarged(planes, int(factor))
-    return shaped_like(run(problem, start, prior, key, steps, separable=True), image)
+    return masked_like(run(problem, start, prior, key, steps, separable=True), image)
 
 
 def deblur(
@@ -76,13 +79,14 @@ def deblur(
     prior: Denoiser | Model | None = None,
     key: Array | None = None,
     steps: int = STEPS,
-) -> Array:
+    channel_axis: bool = False,
+) -> Any:
     """Undo a convolution with a known `kernel`, followed by noise of `sigma`.
 
     The kernel `[h, w]` is the picture of a point at `[h // 2, w // 2]`, and is scaled to add up to
     one. Nothing is assumed beyond the image's edges. By default `sigma` is estimated.
     """
-    planes, kernel = planes_of(image), to_float(as_array(kernel))
+    (planes, missing), kernel = opened(image, None, channel_axis), to_float(as_array(kernel))
     total = on_host(kernel.sum())
     if kernel.ndim != 2 or (total is not None and not 0 < total < np.inf):
         raise ValueError(f"kernel: expected [h, w] with a positive sum, got shape {kernel.shape}")
@@ -93,9 +97,9 @@ def deblur(
     kernel = pad_to(kernel[::-1, ::-1] / kernel.sum(), tuple(shape))
     spectrum = jnp.fft.rfft2(kernel.astype(planes.dtype)).conj()[..., None]
     operator = Partial(operators.blurred, spectrum, jnp.zeros((height, width, 0), kernel.dtype))
-    problem = Problem(operator, planes, noise.level(planes, sigma, "gaussian"))
+    problem = Problem(operator, planes, noise.level(planes, sigma, "gaussian", missing))
     result = run(problem, jnp.pad(planes, widths, "edge"), prior, key, steps, separable=True)
-    return shaped_like(result[rows : rows + height, columns : columns + width], image)
+    return masked_like(result[rows : rows + height, columns : columns + width], image)
 
 
 def fuse(
@@ -133,14 +137,13 @@ def fuse(
         [planes_of(unmasked(x), f"frames[{n}]", missing[n]) for n, x in enumerate(frames)]
     )
     _check_factor(factor, stack.shape[1:], max_pixels)
+    if shifts is None or sigma is None:
+        whole = jax.vmap(operators.filled)(stack, (~missing[..., None]).astype(stack.dtype))
     if shifts is None:
-        shifts = shifts_of(
-            jax.vmap(operators.filled)(stack, (~missing[..., None]).astype(stack.dtype))
-        )
+        shifts = shifts_of(whole)
     if sigma is None:
-        sigma = jnp.nanmedian(
-            jax.vmap(lambda x, holes: noise.estimate_sigma(x, missing=holes))(stack, missing)
-        )
+        each = jax.vmap(lambda x, holes: noise.level(x, None, "gaussian", holes))(whole, missing)
+        sigma = jnp.nanmedian(each)
     shifts = jnp.asarray(shifts, stack.dtype)
     finite = on_host(jnp.isfinite(shifts).all())
     if shifts.shape != (len(stack), 2) or not (finite is None or finite):

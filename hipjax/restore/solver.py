@@ -12,6 +12,7 @@ from jax.scipy.sparse.linalg import cg
 from jax.tree_util import Partial
 
 from hipjax import chunks
+from hipjax.batch import check_counts
 from hipjax.hip.model import Model
 from hipjax.numerics import contract, divide, on_host
 from hipjax.restore import scores
@@ -82,10 +83,11 @@ def solve(
         raise ValueError("operator: expected a linear function. Take any offset from `observed`.")
     problem = Problem(real, observed, as_sigma(sigma, planes))
     # A flat start says nothing of the contrast, so the data must.
-    fitted = _fitted(
-        problem._replace(sigma=0 * problem.sigma), planes, 1.0, FLOOR * _gain(real, planes), None
-    )
-    planes = jnp.where((planes == planes[:1, :1]).all(), fitted, planes)
+    is_flat = (planes == planes[:1, :1]).all()
+    if (known := on_host(is_flat)) is None or known:
+        exact = problem._replace(sigma=0 * problem.sigma)
+        fitted = _fitted(exact, planes, 1.0, FLOOR * _gain(real, planes), None)
+        planes = jnp.where(is_flat, fitted, planes)
     return shaped_like(run(problem, planes, prior, key, steps, separable=False), start)
 
 
@@ -119,8 +121,7 @@ def run(
 
     Such a problem is solved plane by plane, in the memory that a grey image takes.
     """
-    if not isinstance(steps, int | np.integer) or steps < 1:
-        raise ValueError(f"steps: expected a positive integer, got {steps!r}")
+    check_counts(steps=steps)
     levels = _levels(start, problem.sigma, steps)
     denoiser = resolve(prior, levels[-1], levels[0])
     if not separable:

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from hipjax import optimising
 from hipjax.batch import looks_like_colour
 from hipjax.fitting import plan
 from hipjax.fitting.phases import Gradient
@@ -23,7 +24,7 @@ from hipjax.restore import noise as kinds
 from hipjax.restore import scores
 from hipjax.restore.denoiser import Cascade, Denoiser, correction, packaged, principal_axes
 from hipjax.restore.inputs import planes_of
-from hipjax.status import Info, Status
+from hipjax.status import Info, report
 from hipjax.training.loop import History, Turn, train
 
 SIDE, CROPS, UPDATES = 64, 2, 25
@@ -97,10 +98,15 @@ def fit_noisy(
 def _adapted(
     key: Array, model: Model, noisy: Any, updates: int, rate: float, progress: bool
 ) -> tuple[Model, History]:
-    falling = optax.adam(optax.warmup_cosine_decay_schedule(0, rate, 5, updates + 5), b2=0.99)
-    optimiser, steps = optax.chain(optax.clip_by_global_norm(1.0), falling), 1 + updates // 500
+    optimiser, steps = _adam(rate, updates), 1 + updates // 500
     phases = [Gradient(optimiser, steps, updates // steps, _BATCH, frozen=("coarsest",))]
     return plan.fit(key, noisy, start=model, phases=phases, progress=progress)
+
+
+@functools.cache  # The same object again, so that a second fit compiles nothing.
+def _adam(rate: float, updates: int) -> optax.GradientTransformation:
+    falling = optax.adam(optax.warmup_cosine_decay_schedule(0, rate, 5, updates + 5), b2=0.99)
+    return optax.chain(optax.clip_by_global_norm(1.0), falling)
 
 
 def _listed(images: Sequence[Any]) -> list[Array]:
@@ -160,8 +166,7 @@ class Descent:
             rate = self.rate * min((update + 1) / 30, 1, 1.5 * (1 - update / total))
             moving, state, error = _update(free, moving, state, *crops.draw(CROPS, 1, update), rate)
             errors.append(float(error))
-        status = Status.IMPROVING if np.isfinite(errors).all() else Status.NOT_FINITE
-        info = Info(jnp.float32(-np.mean(errors)), jnp.int32(status), jnp.zeros(0, bool))
+        info = report(np.float32(-np.mean(errors)), np.isfinite(errors).all())
         return _cascade(free, moving), info, (free, moving, state)
 
 
@@ -187,8 +192,7 @@ def _update(
         return jnp.sqrt((left**2).mean((1, 2, 3)) + 0.01).mean()
 
     value, gradient = jax.value_and_grad(error)(moving)
-    with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats.
-        steps, state = _ADAM.update(gradient, state)
+    steps, state = optimising.steps(_ADAM, gradient, state)
     return jax.tree.map(lambda x, step: x - rate * step, moving, steps), state, value
 
 

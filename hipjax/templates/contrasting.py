@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from hipjax import optimising
 from hipjax.noise import generator
 from hipjax.numerics import contract
 from hipjax.poses import Poses
@@ -121,8 +122,7 @@ def _update(
         logits = jnp.column_stack([logits, jax.nn.logsumexp(clutter, -1)])
         return optax.softmax_cross_entropy_with_integer_labels(logits, truth).mean()
 
-    with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats.
-        steps, state = _ADAM.update(jax.grad(loss)(free), state)
+    steps, state = optimising.steps(_ADAM, jax.grad(loss)(free), state)
     rates = 0.1 * columns.shape[1] ** -0.5, 0.02, 0.01
     filters, biases, log_strength = (
         x - rate * own * step for x, own, step in zip(free, rates, steps, strict=True)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from hipjax import chunks, lifting
 from hipjax.batch import to_float
-from hipjax.numerics import ceil_div
+from hipjax.numerics import ceil_div, greedy
 from hipjax.poses import downconvert, source, support
 from hipjax.templates import mixture
 from hipjax.templates.density import checked
@@ -150,11 +150,12 @@ def find_in_padded(
     radius = float(seen.max() / 2) if apart is None else apart / factor
     rows, columns = jnp.indices(maps.log_ratio.shape, dtype, sparse=True)
 
-    def take_best(left: Array, _: None) -> tuple[Array, Any]:
-        at = jnp.unravel_index(left.argmax(), left.shape)
-        row, column = (x.astype(dtype) for x in at)
-        near = (rows - row) ** 2 + (columns - column) ** 2 <= radius**2
-        return jnp.where(near, -jnp.inf, left), (row, column, left[at], *(x[at] for x in maps[1:]))
+    def place(index: Array) -> list[Array]:
+        return [x.astype(dtype) for x in jnp.unravel_index(index, maps.log_ratio.shape)]
+
+    def near(index: Array) -> Array:
+        row, column = place(index)
+        return ((rows - row) ** 2 + (columns - column) ** 2 <= radius**2).ravel()
 
     left = jnp.where(jnp.isnan(maps.log_ratio), -jnp.inf, maps.log_ratio)
     # Repeated edges make perfect stripes, so a template must be three quarters inside.
@@ -167,8 +168,8 @@ def find_in_padded(
     inside = jnp.pad(inside, [(n, n) for n in reach])
     inside = lax.reduce_window(inside, 1.0, lax.min, (2 * reach[0] + 1, 1), (1, 1), "VALID")
     inside = lax.reduce_window(inside, 1.0, lax.min, (1, 2 * reach[1] + 1), (1, 1), "VALID")
-    left = jnp.where(inside > 0.5, left, -jnp.inf)
-    found = Finds(*lax.scan(take_best, left, length=count)[1])
+    chosen, log_ratio = greedy(jnp.where(inside > 0.5, left, -jnp.inf).ravel(), near, count)
+    found = Finds._make([*place(chosen), log_ratio, *(x.ravel()[chosen] for x in maps[1:])])
     # A template may sit off the centre of the patches that it was learned from.
     odd = (np.array(mix.frame(mix.design.patch)) - seen) % 2 / 2
     down, across = (mix.centres[found.template, i] - float(odd[i]) for i in (0, 1))

@@ -22,9 +22,9 @@ class _EM:
     tolerance: float
     steps: None = None
 
-    def step(self, mix: Mixture, data: Any, turn: Turn) -> tuple[Mixture, Info, None]:
-        mix, info, _ = em.step(mix, *data, 1.0, turn.previous, self.tolerance)
-        return mix, info, None
+    def step(self, mix: Mixture, data: Any, turn: Turn) -> tuple[Mixture, Info, Mixture]:
+        new, info, _ = em.step(mix, *data, 1.0, turn.previous, self.tolerance)
+        return new, info, mix
 
 
 def fit(

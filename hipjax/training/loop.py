@@ -57,7 +57,10 @@ class Phase(Protocol):
     def steps(self) -> int | None: ...
 
     def step(self, state: Any, data: Any, turn: Turn) -> tuple[Any, Info, Any]:
-        """The next state, a report, and arrays to remember."""
+        """The next state, a report, and arrays to remember.
+
+        A phase that can report `FELL` remembers the state that it was given, to go back to.
+        """
 
 
 def train(
@@ -74,7 +77,7 @@ def train(
 
     If the objective falls, the phase ends with the state from before the fall.
     """
-    history, best, plan = history or History(), state, tuple(phase.name for phase in phases)
+    history, plan = history or History(), tuple(phase.name for phase in phases)
     if history.plan not in ((), plan):
         raise ValueError(
             f"history: it is of the phases {history.plan}, not {plan}. To begin new phases, pass "
@@ -101,7 +104,7 @@ def train(
             turn = Turn(number, previous, history.memory)
             updated, info, memory = phases[stage].step(state, data, turn)
             history = _recorded(history, phases[stage], jax.device_get(info), memory)
-            best, state = (best, best) if info.status == Status.FELL else (state, updated)
+            state = turn.memory if info.status == Status.FELL else updated
             bar.set_postfix(
                 phase=phases[stage].name, objective=history.objective[-1], refresh=False
             )

@@ -169,6 +169,7 @@ def test_children_on_other_levels_are_sampled_where_the_backbone_allows(key, ter
         ({"a": [["dot", "nose"]]}, "'a' names the unknown part 'nose'"),
         ({"a": [["dot", Child("dot", across=(0.2, 0.8))]]}, "no pose"),
         ({"a": [["dot", Child("dot", beside=1)]]}, "earlier"),
+        ({"a": [["dot", "dot"]]}, "the very brick"),
         ({"a": ["dot", "dot"]}, "lists of children"),
     ],
 )

@@ -134,6 +134,7 @@ def test_fit_adapts_the_packaged_denoiser(key, rng):
         ([NOISY, -1], {}, "sigma"),
         ([NOISY * np.nan], {}, "NaN"),
         ([np.zeros((6, 32, 32))], {}, "batch"),
+        ([np.zeros((40, 32, 32))], {}, "channel_axis"),
         ([NOISE], {"noise": "speckle"}, "at least 0"),
         ([NOISY], {"noise": "salt"}, "noise"),
     ],

@@ -27,6 +27,32 @@ def test_inpainting_keeps_what_is_seen_and_ignores_the_rest():
         np.testing.assert_array_equal(restore.inpaint(spoiled, steps=2), few)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: restore.denoise(x, 5),
+        lambda x: restore.upscale(x, 2, steps=2),
+        lambda x: restore.deblur(x, np.ones((3, 3)), 2, steps=2),
+    ],
+)
+def test_holes_are_ignored_and_stay_marked(function):
+    hole = np.pad(np.ones((6, 6), bool), [(30, 36), (40, 38)])
+    one, other = (
+        function(np.ma.array(np.where(hole, x, CLEAN), mask=hole)) for x in (-1e9, np.nan)
+    )
+    factor = len(one) // len(CLEAN)
+    np.testing.assert_array_equal(one.mask, np.kron(hole, np.ones((factor, factor), bool)))
+    np.testing.assert_array_equal(one.data, other.data)
+    assert abs(one - np.asarray(function(CLEAN))).mean() < 0.5
+
+
+def test_a_cube_of_bands_must_be_declared():
+    cube = np.stack([CLEAN[:16, :16] + n for n in range(16)], -1)
+    with pytest.raises(ValueError, match="channel_axis=True"):
+        restore.upscale(cube, 1)
+    assert abs(restore.upscale(cube, 1, steps=1, channel_axis=True) - cube).max() < 0.1
+
+
 def test_a_large_hole_in_a_flat_image_stays_flat():
     hole = np.pad(np.ones((40, 40), bool), [(16, 16), (22, 22)])
     np.testing.assert_allclose(restore.inpaint(0 * CLEAN + 60000, hole, steps=4), 60000, atol=0.1)

@@ -17,7 +17,7 @@ class Scripted:
     def step(self, state, data, turn):
         objective = jnp.float32(data[state])
         status = judge(objective, jnp.array(True), turn.previous, 1e-2)
-        return state + 1, Info(objective, status, jnp.zeros(1, bool)), None
+        return state + 1, Info(objective, status, jnp.zeros(1, bool)), state
 
 
 def run(objectives):
@@ -49,6 +49,12 @@ def test_a_history_of_other_phases_is_refused():
 def test_a_fall_is_never_convergence_and_keeps_the_best_state():
     state, history = run([1.0, 2.0, 1.999, 5.0])
     assert (state, history.status, len(history.objective)) == (1, Status.FELL, 3)
+
+
+def test_a_fall_just_after_a_resumption_also_keeps_the_best_state():
+    objectives = [1.0, 2.0, 1.999, 5.0]
+    state, history = train([Scripted()], 0, objectives, 2)
+    assert train([Scripted()], state, objectives, 2, history=history)[0] == 1
 
 
 def test_a_small_gain_is_convergence():

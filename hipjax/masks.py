@@ -1,0 +1,19 @@
+"""No-data pixels as users hold them: in NumPy's masked arrays."""
+
+from typing import Any
+
+import numpy as np
+
+
+def holes(image: Any) -> np.ndarray:
+    """`[H, W]`, true where any channel of `[H, W(, C)]` is masked."""
+    return np.asarray(np.atleast_3d(np.ma.getmaskarray(image)).any(-1))
+
+
+def with_holes(images: Any, missing: np.ndarray) -> np.ma.MaskedArray:
+    """Masked in all channels where `missing`, which has the leading axes of `images`, is true."""
+    return np.ma.array(images, mask=np.broadcast_to(missing.T, np.shape(images)[::-1]).T.copy())
+
+
+def unmasked(images: Any) -> Any:
+    return images.data if isinstance(images, np.ma.MaskedArray) else images
