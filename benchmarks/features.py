@@ -5,7 +5,6 @@ Each feature runs in a fresh process, on synthetic images, and so does its comma
 
 import argparse
 import functools
-import resource
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,16 +15,19 @@ import numpy as np
 
 import hipjax as hj
 from benchmarks import commands, speed
-from benchmarks.timing import describe_machine, in_fresh_process, seconds
+from benchmarks.timing import describe_machine, in_fresh_process, peak_gib, seconds
 from hipjax.compose import Child, Composition
 
 KEY = functools.partial(jax.random.key, 0)
-SMALL, ODD, LARGE = (64, 64), (321, 481), (768, 1024)
+SMALL, ODD, LARGE = (64, 64), (321, 481), (1015, 1521)
+"""The large size has ten times the pixels of the odd one."""
+
+QUIET = {"progress": False}
 KERNEL = np.ones((5, 5)) / 25
 
 
 class Feature(NamedTuple):
-    """`call(fitted, image)`, and what else applies to it. A command gets the image's file last."""
+    """`call(fitted, image)`, and what else applies. `prepare` makes the input from the image."""
 
     fitted: str | None
     call: Callable
@@ -33,6 +35,7 @@ class Feature(NamedTuple):
     peer: Callable | None = None
     has_gradient: bool = False
     traces: bool = True
+    prepare: Callable = np.asarray
 
 
 def bm3d(image):
@@ -67,90 +70,152 @@ def opencv(image):
     ]
 
 
+def pieces(image, side):
+    """As many whole squares as the image's pixels would fill."""
+    rows = np.concatenate(
+        [image[:, x : x + side] for x in range(0, image.shape[1] - side + 1, side)]
+    )
+    return np.resize(rows, (image.size // side**2, side, side))
+
+
+def two_classes(image):
+    images = pieces(image, 32)
+    images[::2] /= 2
+    return images, np.arange(len(images)) % 2
+
+
+def host(call, command=None, peer=None, prepare=np.asarray):
+    return Feature(None, lambda _, x: call(x), command, peer, traces=False, prepare=prepare)
+
+
+def restoring(call, command, peer=None):
+    return Feature(None, lambda _, x: call(x), f"{command} -o {{out}}.png", peer)
+
+
+SCORING = "{fitted} {image}"
 FEATURES = {
-    "log_prob": Feature("model", hj.log_prob, "score {}", has_gradient=True),
+    "log_prob": Feature("model", hj.log_prob, f"score {SCORING}", has_gradient=True),
+    "log_prob, pretrained": Feature(
+        "pretrained", hj.log_prob, f"score {SCORING}", has_gradient=True
+    ),
     "em_step": Feature("model", lambda model, x: hj.em_step(model, x[None])),
     "posterior": Feature("model", hj.posterior),
-    "sample": Feature("model", lambda model, x: hj.sample(KEY(), model, x.shape)),
-    "templates.scan": Feature("mixture", hj.templates.scan, "templates find {}", opencv),
-    "classify.log_proba": Feature("classifier", hj.classify.log_proba, "classify predict {}"),
-    "segment.label_map": Feature("classifier", hj.segment.label_map),
-    "anomaly.score_map": Feature("detector", hj.anomaly.score_map, "anomaly score {}"),
-    "denoise": Feature(None, lambda _, x: hj.restore.denoise(x, 10), "denoise -o {}.png", bm3d),
-    "inpaint": Feature(
-        None,
-        lambda _, x: hj.restore.inpaint(x, x % 2 == 0),
-        "inpaint --no-data 128 -o {}.png",
-        biharmonic,
+    "most_probable_labels": Feature("model", hj.most_probable_labels),
+    "pixel_log_prob": Feature("model", hj.pixel_log_prob),
+    "sample": Feature(
+        "model",
+        lambda model, x: hj.sample(KEY(), model, x.shape),
+        "sample {fitted} --size 321x481 -o {out}.png",
     ),
-    "deblur": Feature(
-        None, lambda _, x: hj.restore.deblur(x, KERNEL, 2), "deblur --gaussian 1 -o {}.png", wiener
+    "fit, paper": host(
+        lambda x: hj.fit(KEY(), [x], speed.CONFIG, steps=20, tolerance=0, **QUIET),
+        "fit {image} --paper --steps 20 -o {out}",
     ),
-    "upscale": Feature(None, lambda _, x: hj.restore.upscale(x[::2, ::2], 2)),
-    "fuse": Feature(None, lambda _, x: hj.restore.fuse([x[::2, ::2]] * 4, factor=2)),
-    "compress": Feature(
-        None,
-        lambda _, x: hj.codec.compress(np.uint8(x)),
-        "compress -o {}.hipz",
-        jpeg_xl,
-        traces=False,
+    "fit": host(lambda x: hj.fit(KEY(), [x], **QUIET), "fit {image} -o {out}"),
+    "templates.fit": host(
+        lambda x: hj.templates.fit(KEY(), x, **QUIET), prepare=lambda x: pieces(x, 15)
+    ),
+    "templates.log_ratio": Feature(
+        "mixture", hj.templates.log_ratio, prepare=lambda x: pieces(x, 12)
+    ),
+    "templates.scan": Feature("mixture", hj.templates.scan, f"templates find {SCORING}", opencv),
+    "classify.fit": host(lambda x: hj.classify.fit(KEY(), *x, **QUIET), prepare=two_classes),
+    "classify.log_proba": Feature(
+        "classifier", hj.classify.log_proba, f"classify predict {SCORING}"
+    ),
+    "segment.label_map": Feature(
+        "classifier", hj.segment.label_map, "segment {image} --model {fitted} -o {out}"
+    ),
+    "segment.unsupervised": host(
+        lambda x: hj.segment.unsupervised(KEY(), x, 3), "segment {image} --regions 3 -o {out}"
+    ),
+    "anomaly.fit": host(
+        lambda x: hj.anomaly.fit(KEY(), [x], **QUIET), "anomaly fit {image} -o {out}"
+    ),
+    "anomaly.score_map": Feature("detector", hj.anomaly.score_map, f"anomaly score {SCORING}"),
+    "denoise": restoring(lambda x: hj.restore.denoise(x, 10), "denoise {image}", bm3d),
+    "inpaint": restoring(
+        lambda x: hj.restore.inpaint(x, x % 2 == 0), "inpaint {image} --no-data 128", biharmonic
+    ),
+    "deblur": restoring(
+        lambda x: hj.restore.deblur(x, KERNEL, 2), "deblur {image} --gaussian 1", wiener
+    ),
+    "upscale": restoring(lambda x: hj.restore.upscale(x[::2, ::2], 2), "upscale {half}"),
+    "fuse": restoring(
+        lambda x: hj.restore.fuse([x[::2, ::2]] * 4, factor=2), "fuse {half} --factor 2"
+    ),
+    "compress": host(hj.codec.compress, "compress {image} -o {out}", jpeg_xl, np.uint8),
+    "decompress": host(
+        hj.codec.decompress,
+        "decompress {stream} -o {out}.png",
+        prepare=lambda x: hj.codec.compress(np.uint8(x)),
     ),
     "compose.parse": Feature("hierarchy", hj.compose.parse),
 }
 
 
 def fit_all(work):
-    images, options = speed.pictures((12, 64, 64)), {"progress": False}
+    images = speed.pictures((12, 64, 64))
     images[6:] = images[6:] // 2 + 64
     poses = hj.templates.Poses(down=(-1, 0, 1))
     mixture = hj.templates.fit(
-        KEY(), images[:, :48, :48].reshape(-1, 12, 12), poses=poses, **options
+        KEY(), images[:, :48, :48].reshape(-1, 12, 12), poses=poses, **QUIET
     )[0]
     pair = Composition([["spot", Child("spot", (-4, 4), (10, 20))]])
     fitted = {
         "model": speed.workload()[0],
+        "pretrained": hj.pretrained("natural-grey"),
         "mixture": mixture,
-        "classifier": hj.classify.fit(
-            KEY(), images, np.arange(12) // 6, kind="textures", **options
-        ),
-        "detector": hj.anomaly.fit(KEY(), images, **options),
+        "classifier": hj.classify.fit(KEY(), images, np.arange(12) // 6, kind="textures", **QUIET),
+        "detector": hj.anomaly.fit(KEY(), images, **QUIET),
         "hierarchy": hj.compose.declare({"spot": mixture, "pair": pair}),
     }
     for name, value in fitted.items():
         hj.save(work / name, value)
+    hj.io.write(work / "odd.png", image := speed.pictures((1, *ODD))[0])
+    hj.io.write(work / "half.png", image[::2, ::2])
+    (work / "odd.hipz").write_bytes(hj.codec.compress(image))
 
 
 def _timed(call):
-    """The first call's seconds, and the least of up to five more; one if it is slow."""
+    """The first call's seconds, and the least of the later ones in half a second, or of one."""
     first, later = seconds(call), [seconds(call)]
-    later += [seconds(call) for _ in range(4 if later[0] < 0.3 else 0)]
+    while sum(later) < 0.5:
+        later.append(seconds(call))
     return first, min(later)
 
 
 def measure(name, work):
     feature = FEATURES[name]
     call, fitted = feature.call, feature.fitted and hj.load(work / feature.fitted)
-    small, odd, large = (np.float32(speed.pictures((1, *x))[0]) for x in (SMALL, ODD, LARGE))
-    first, usual = _timed(lambda: call(fitted, odd))
-    cells = [
-        f"{first:.1f}",
-        *(
-            f"{1e3 * x:.3g}" if x < 1 else f"{1e3 * x:.0f}"
-            for x in (
-                _timed(lambda: call(fitted, small))[1],
-                usual,
-                _timed(lambda: call(fitted, large))[1],
-            )
-        ),
-    ]
-    cells.append(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f}")
+    images = (np.float32(speed.pictures((1, *size))[0]) for size in (ODD, SMALL, LARGE))
+    odd, *_ = inputs = list(map(feature.prepare, images))
+    (first, usual), (_, small), (_, large) = (
+        _timed(functools.partial(call, fitted, x)) for x in inputs
+    )
+    cells = [f"{first - usual:.1f}"]
+    cells += [f"{1e3 * x:.3g}" if x < 1 else f"{1e3 * x:.0f}" for x in (small, usual)]
+    cells += [f"{large / usual:.1f}", f"{peak_gib():.1f}"]
     mapped, gradient = jax.jit(jax.vmap(call, (None, 0))), jax.jit(jax.grad(call, 1))
     others = [
-        feature.traces and (2, lambda: mapped(fitted, np.stack([odd] * 2))),
+        feature.traces and (2, functools.partial(mapped, fitted, np.stack([odd] * 2))),
         feature.has_gradient and (1, lambda: gradient(fitted, odd)),
         feature.peer and (1, lambda: feature.peer(odd)),
     ]
     return cells + [f"{_timed(x[1])[1] / x[0] / usual:.2g}" if x else "" for x in others]
+
+
+def command_seconds(name, work):
+    """With an empty cache of compiled programs, and again with it full."""
+    if (command := FEATURES[name].command) is None:
+        return ""
+    files = {"image": "odd.png", "half": "half.png", "stream": "odd.hipz"}
+    files["fitted"], cache, times = FEATURES[name].fitted or "", work / f"{name}.cache", []
+    for turn in range(2):
+        paths = {key: work / x for key, x in (files | {"out": f"{name}-{turn}"}).items()}
+        words = [word.format(**paths) for word in command.split()]
+        times.append(f"{commands.timed(*words, cache=cache)[1]:.1f}")
+    return ", ".join(times)
 
 
 def main():
@@ -158,20 +223,13 @@ def main():
     parser.add_argument("features", nargs="*", default=[*FEATURES, "peers"], metavar="FEATURE")
     names = parser.parse_args().features
     print(describe_machine())
-    print("| feature | first call, s | small, ms | odd, ms | large, ms | peak GiB ", end="")
+    print("| feature | compiling, s | small, ms | odd, ms | ten times as large | peak GiB ", end="")
     print("| jit(vmap) | grad | peer | command, s |\n" + "|---" * 10 + "|")
     with tempfile.TemporaryDirectory() as folder:
         in_fresh_process(fit_all, work := Path(folder))
-        hj.io.write(work / "odd.png", speed.pictures((1, *ODD))[0])
         for name in (name for name in names if name != "peers"):
-            cells, (fitted, _, command, *_) = in_fresh_process(measure, name, work), FEATURES[name]
-            words = [word.format(work / (fitted or name)) for word in (command or "").split()]
-            cells.append(
-                f"{commands.timed(*words, work / 'odd.png', cache=work / f'{name}.cache')[1]:.1f}"
-                if words
-                else ""
-            )
+            cells = *in_fresh_process(measure, name, work), command_seconds(name, work)
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if "peers" in names:
-        speed.against_peers()
-        speed.variants()
+        for part in (speed.against_peers, speed.variants):
+            in_fresh_process(part)

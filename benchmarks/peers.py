@@ -14,11 +14,10 @@ from gmmx import EMFitter, GaussianMixtureModelJax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
-DETAILS = 3
 
-
-def dynamax(trees, labels, details=DETAILS):
+def dynamax(trees, labels, channels=1):
     """The same emissions on a chain. Its E-step stands for a whole step."""
+    details = 3 * channels
     hmm = LinearRegressionHMM(labels, trees.shape[-1] - details, details)
     parameters, _ = hmm.initialize(jax.random.key(0))
     data = jnp.asarray(trees[..., :details]), jnp.asarray(trees[..., details:])
@@ -64,7 +63,7 @@ def scikit_learn(trees, labels):
     }
 
 
-def cirkit(trees, labels):
+def cirkit(trees, labels, channels=1):
     """A quad-tree circuit of equal width over each tree's 32 x 32 pixels, in PyTorch.
 
     Its leaves are Gaussians of single pixels with no context. A backward pass, which gives the
@@ -76,12 +75,12 @@ def cirkit(trees, labels):
 
     units = {"num_input_units": labels, "num_sum_units": labels}
     symbolic = image_data(
-        (1, 32, 32), "quad-tree-4", input_layer="gaussian", sum_product_layer="cp-t", **units
+        (channels, 32, 32), "quad-tree-4", input_layer="gaussian", sum_product_layer="cp-t", **units
     )
     circuit = PipelineContext(
         backend="torch", semiring="lse-sum", fold=True, optimize=True
     ).compile(symbolic)
-    pixels = torch.from_numpy(trees.reshape(len(trees), -1)[:, :1024].copy())
+    pixels = torch.from_numpy(trees.reshape(len(trees), -1)[:, : 1024 * channels].copy())
 
     @torch.no_grad()
     def score(size):

@@ -6,7 +6,6 @@ Runs on JAX's default device: `python -m benchmarks.speed [PART...]`.
 import argparse
 import functools
 import os
-import resource
 import tempfile
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import hipjax as hj
-from benchmarks.timing import describe_machine, in_fresh_process, race, seconds
+from benchmarks.timing import describe_machine, in_fresh_process, peak_gib, race, seconds
 from hipjax.numerics import contract
 
 CONFIG = hj.Config.paper(levels=5, labels=16)
@@ -41,9 +40,10 @@ def workload(shape=WORKLOAD):
 
 
 def against_peers():
+    jax.config.update("jax_num_cpu_devices", os.cpu_count())
     from benchmarks import peers
 
-    model, images = workload()
+    (model, images), mesh = workload(), jax.make_mesh((jax.device_count(),), ("images",))
     default, pretrained = hj.init(jax.random.key(0), images[:8]), hj.pretrained("natural-grey")
     mapped = jax.jit(jax.vmap(hj.log_prob, (None, 0)))
     calls = {
@@ -51,7 +51,9 @@ def against_peers():
         ("log_prob", "hipjax, user's jit(vmap)"): lambda: mapped(model, images),
         ("log_prob", "hipjax, Config()"): lambda: hj.log_prob(default, images),
         ("log_prob", "hipjax, pretrained"): lambda: hj.log_prob(pretrained, images),
+        ("log_prob", "hipjax, mesh"): lambda: hj.log_prob(model, images, mesh=mesh),
         ("em_step", "hipjax"): lambda: hj.em_step(model, images),
+        ("em_step", "hipjax, mesh"): lambda: hj.em_step(model, images, mesh=mesh),
     }
     sites_in_a_tree = sum(4**level for level in range(CONFIG.levels))
     shape = (images.size // 4**CONFIG.levels, sites_in_a_tree, 12)
@@ -60,7 +62,7 @@ def against_peers():
         for (task, form), call in peer(trees, CONFIG.labels).items():
             calls[task, f"{peer.__name__}, {form}"] = call
     square, product = jnp.ones((2048, 2048)), jax.jit(functools.partial(contract, "ij,jk->ik"))
-    _, times = race(calls | {"product": lambda: product(square, square)}, rounds=3)
+    _, times = race(calls | {"product": lambda: product(square, square)})
     peak, sites = 2 * 2048**3 / times.pop("product"), trees.size // 12
     # Whitening and the transition; then the downward pass, the counts and 91 moments a label.
     scoring = 2 * 16 * (3 * 13 + 16)
@@ -74,27 +76,28 @@ def against_peers():
 
 
 def variants():
-    """Against dynamax in chunks, on a quarter of the workload."""
+    """Against the two fastest peers in chunks, on a quarter of the workload."""
     from benchmarks import peers
 
-    print("| model | log_prob is faster by | em_step is faster by |\n|---|---|---|")
-    for name, (labels, channels) in {
-        "4 labels": (4, 1),
-        "64 labels": (64, 1),
-        "colour": (16, 3),
-    }.items():
+    print("| model | peer | log_prob is faster by | em_step is faster by |\n|---|---|---|---|")
+    cases = {"4 labels": (4, 1), "64 labels": (64, 1), "colour": (16, 3)}
+    for name, (labels, channels) in cases.items():
         images = np.stack([pictures((32, 128, 128), n) for n in range(channels)], -1).squeeze()
         images = jnp.asarray(images, float)
         model = hj.init(jax.random.key(0), images, hj.Config.paper(5, labels))
         trees = np.random.default_rng(0).standard_normal((512, 341, 12 * channels), np.float32)
-        theirs = peers.dynamax(trees, labels, 3 * channels)
-        calls = {key: call for key, call in theirs.items() if key[1] == "chunks of 32"}
-        calls |= {
-            f.__name__: functools.partial(f, model, images) for f in (hj.log_prob, hj.em_step)
-        }
+        tasks, rivals = (hj.log_prob, hj.em_step), (peers.dynamax, peers.cirkit)
+        calls = {f.__name__: functools.partial(f, model, images) for f in tasks}
+        for peer in rivals:
+            theirs = peer(trees, labels, channels).items()
+            calls |= {(peer, *key): call for key, call in theirs if key[1].startswith("chunks")}
         _, times = race(calls, rounds=3)
-        ratios = (times[task, "chunks of 32"] / times[task] for task in ("log_prob", "em_step"))
-        print("| {} | {:.1f} | {:.1f} |".format(name, *ratios), flush=True)
+        for peer in rivals:
+            ratios = (
+                min(x for key, x in times.items() if key[:2] == (peer, task)) / times[task]
+                for task in ("log_prob", "em_step")
+            )
+            print("| {} | {} | {:.1f} | {:.1f} |".format(name, peer.__name__, *ratios), flush=True)
 
 
 def _scene(folder):
@@ -111,13 +114,13 @@ def _scene(folder):
         seconds(lambda: hj.log_prob(model, scene)),
         seconds(lambda: hj.pixel_log_prob(model, scene, out=out)),
     )
-    return *times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return *times, peak_gib()
 
 
 def scene():
     with tempfile.TemporaryDirectory() as folder:
         print(
-            "30,000 x 30,000: scored in {:.0f} s, mapped in {:.0f} s, {:.2f} GB".format(
+            "30,000 x 30,000: scored in {:.0f} s, mapped in {:.0f} s, {:.2f} GiB".format(
                 *in_fresh_process(_scene, folder)
             )
         )
@@ -175,7 +178,7 @@ def _fit_twice(config, shape, steps):
     batches = [pictures(shape, seed) for seed in range(2)]
     fit = functools.partial(hj.fit, jax.random.key(0), config=config, steps=steps, progress=False)
     times = [seconds(functools.partial(fit, images)) for images in batches]
-    return *times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # KiB, on Linux.
+    return *times, peak_gib()
 
 
 def cold():
@@ -204,8 +207,8 @@ PARTS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
-    # The processes of `cold` share the accelerator with this one.
+    # Each part runs in a process of its own, which shares the accelerator with this one.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     for part in parser.parse_args().parts:
-        print(f"\n{part}: {describe_machine()}\n")
-        PARTS[part]()
+        print(f"\n{part}: {describe_machine()}\n", flush=True)
+        in_fresh_process(PARTS[part])

@@ -3,6 +3,7 @@
 import concurrent.futures
 import multiprocessing
 import platform
+import resource
 import statistics
 import time
 
@@ -36,6 +37,10 @@ def in_fresh_process(function, *arguments):
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, mp_context=context) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def peak_gib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # KiB, on Linux.
 
 
 def describe_machine():

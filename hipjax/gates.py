@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from hipjax.numerics import contract, exp
+from hipjax.numerics import contract, exp, mean
 
 LEAST_ENERGY = 1e-4
 """Added to the context's mean square, whose average over the training images is one."""
@@ -125,9 +125,7 @@ def evaluate(gates: Gates, context: Float[Array, "context sites"]) -> Verdict:
     """
     brightness, contrast = jnp.split(context, [len(context) - len(gates.whitening)])
     white = contract("ij,jn->in", gates.whitening, contrast)
-    # A product with a row of ones, which is faster on CPU than a reduction of squares.
-    mean = jnp.full((1, len(white)), 1 / max(len(white), 1), white.dtype)
-    energy = contract("ij,jn->in", mean, white * white) + LEAST_ENERGY
+    energy = mean(white * white)[None] + LEAST_ENERGY
     log_energy = 0.5 * jnp.log(energy) + 1
     x = jnp.concatenate([white * lax.rsqrt(energy), jnp.clip(brightness, -4, 4), log_energy])
     for weight, bias in gates.hidden:

@@ -19,6 +19,11 @@ def contract(subscripts: str, *operands: Array | np.ndarray) -> Array:
     return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
 
 
+def mean(x: Array) -> Array:
+    """Over a short first axis, 0 if it is empty. On a CPU a product is faster than a reduction."""
+    return contract("ji,i...->j...", jnp.full((1, len(x)), 1 / max(len(x), 1), x.dtype), x)[0]
+
+
 def divide(numerator: Array, denominator: Array) -> Array:
     """A quotient that is zero, with a finite gradient, where the denominator is not positive."""
     positive = denominator > 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from hipjax import lifting
 from hipjax.batch import Batch, flatten, observed
@@ -18,7 +18,7 @@ from hipjax.hip import context
 from hipjax.hip.analysis import analyse, with_edges
 from hipjax.hip.density import site_log_prob
 from hipjax.hip.model import Model
-from hipjax.numerics import ceil_div, contract, divide, pad_to
+from hipjax.numerics import ceil_div, contract, divide, mean, pad_to
 from hipjax.poses import downconvert
 
 CELL = 4
@@ -59,7 +59,7 @@ def measure(model: Model, batch: Batch) -> Cues:
             return downconvert(pad_to(x, tuple(n * CELL // side for n in grid)), CELL // side)
         return x.repeat(side // CELL, -2).repeat(side // CELL, -1)[..., : grid[0], : grid[1]]
 
-    def mean(x: Array, weights: Array) -> Array:
+    def average(x: Array, weights: Array) -> Array:
         return divide(
             (x * weights).sum((-2, -1), keepdims=True), weights.sum((-2, -1), keepdims=True)
         )
@@ -69,13 +69,13 @@ def measure(model: Model, batch: Batch) -> Cues:
     for number, (terms, level) in enumerate(zip(sites, analyse(model, flat).levels, strict=True)):
         is_data = level.present.all(1, keepdims=True).astype(terms.dtype)
         surprise = -terms.reshape(is_data.shape) / (3 * model.channels)
-        totals.append(total := mean(surprise, is_data))
-        covered.append(mean(is_data, level.real.astype(terms.dtype)))
+        totals.append(total := average(surprise, is_data))
+        covered.append(average(is_data, level.real.astype(terms.dtype)))
         levels.append(on_grid(is_data * jnp.arcsinh(surprise - total), 2 ** (number + 1)))
 
     seen = observed(flat)[:, None].astype(model.dtype)
     centred = seen * (flat.images.astype(model.dtype) - model.offset[None, :, None, None])
-    own, counted = mean(centred, seen), on_grid(seen, 1)
+    own, counted = average(centred, seen), on_grid(seen, 1)
     gain = abs(own + model.offset[None, :, None, None]) + abs(model.scale)[None, :, None, None]
     shades = divide(on_grid(seen * (centred - own) / gain, 1), counted)
     shades = jnp.where(counted > 0, shades, smoothed(shades, counted, 3))
@@ -89,25 +89,22 @@ def measure(model: Model, batch: Batch) -> Cues:
     return Cues(jnp.concatenate(levels, 1), means, shares, shades, counted, extent)
 
 
-def windows(shades: Array) -> Array:
-    """`[N, steps, values, h, w]`, each window less its mean."""
-    result, (*_, height, width) = [], shades.shape
+def windows(shades: Array) -> list[Array]:
+    """For each spacing `[values, N, h, w]`, each window less its mean."""
+    result = []
     for step in STEPS:
         wide = blur(with_edges(shades, REACH * step), 0.45 * step if step > 1 else 0)
         offsets = context.Offsets(*(step * x for x in context.window(REACH)))
-        samples = jnp.moveaxis(context.gather(wide, offsets), 0, 2)
-        result.append(
-            (samples - samples.mean(2, keepdims=True)).reshape(len(shades), -1, height, width)
-        )
-    return jnp.stack(result, 1)
+        samples = context.gather(wide, offsets).transpose(2, 0, 1, 3, 4)
+        result.append(lax.collapse(samples - mean(samples.swapaxes(0, 1))[:, None], 0, 2))
+    return result
 
 
 def maps(cues: Cues, whitening: Array) -> Array:
     """`[N, cues, h, w]`: the log of each window's Mahalanobis distance, then HIP's levels."""
-    white = contract("sij,nsjyx->nsiyx", whitening, windows(cues.shades))
-    return jnp.concatenate(
-        [jnp.log((white**2).mean(2) + 0.01), smoothed(cues.levels, cues.counted, 2)], 1
-    )
+    pairs = zip(whitening, windows(cues.shades), strict=True)
+    distances = jnp.stack([mean(contract("ij,jnyx->inyx", *x) ** 2) for x in pairs], 1)
+    return jnp.concatenate([jnp.log(distances + 0.01), smoothed(cues.levels, cues.counted, 2)], 1)
 
 
 def smoothed(planes: Array, counted: Array, spread: float) -> Array:

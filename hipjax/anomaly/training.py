@@ -134,8 +134,8 @@ def _whitening(covariance: np.ndarray, ridge: float) -> np.ndarray:
 @jax.jit
 def _products(found: cues.Cues) -> Array:
     """The sums of the windows' products, for each spacing."""
-    windows = cues.windows(found.shades)
-    return contract("nsiyx,nsjyx->sij", windows * found.counted[:, None], windows)
+    windows, counted = cues.windows(found.shades), found.counted[None, :, 0]
+    return jnp.stack([contract("inyx,jnyx->ij", x * counted, x) for x in windows])
 
 
 @jax.jit

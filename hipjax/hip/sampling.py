@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hipjax import gates, pyramid, regression
+from hipjax import chunks, gates, pyramid, regression
 from hipjax.batch import grid_shape
 from hipjax.hip import context, likelihood
 from hipjax.hip.analysis import with_edges
@@ -81,9 +81,15 @@ def _sample(key: Array, model: Model, shape: tuple[int, ...]) -> Array:
 
 def _level(model: Model, level: int, given: _Given, grid: tuple[int, ...]) -> tuple[Array, Array]:
     """A level's labels, shaped like `grid`, and its details `[details, sites]`."""
+    by_site = jax.tree.map(jnp.transpose, given)
     if not model.config.neighbours:
-        labels, details = _draw(model, level, given)
-        return labels.reshape(grid), details
+
+        def chunk(some: _Given) -> tuple[None, tuple[Array, Array]]:
+            labels, details = _draw(model, level, jax.tree.map(jnp.transpose, some))
+            return None, (labels, details.T)
+
+        labels, details = chunks.map_items(chunk, (by_site,), likelihood.floats_per_site(model))[1]
+        return labels.reshape(grid), details.T
 
     (count, height, width), (down, across), slope = grid, model.neighbours, model.neighbours.slope
     rows, nowhere = jnp.arange(height)[None], math.prod(grid)
@@ -108,7 +114,6 @@ def _level(model: Model, level: int, given: _Given, grid: tuple[int, ...]) -> tu
             details.at[sites].set(new_details.T, mode="drop"),
         )
 
-    by_site = jax.tree.map(jnp.transpose, given)
     start = jnp.zeros_like(given.parents[0]), jnp.zeros_like(by_site.normal)
     labels, details = lax.fori_loop(0, width + slope * (height - 1), wavefront, start)
     return labels.reshape(grid), details.T
