@@ -130,10 +130,11 @@ def evaluate(gates: Gates, context: Float[Array, "context sites"]) -> Verdict:
     x = jnp.concatenate([white * lax.rsqrt(energy), jnp.clip(brightness, -4, 4), log_energy])
     for weight, bias in gates.hidden:
         x = jax.nn.relu(contract("ij,jn->in", weight, x) + bias[:, None])
+    # In the product, the bias and the slope cost the gradient no reductions of their own.
+    x = jnp.concatenate([x, jnp.ones_like(log_energy), log_energy])
 
     def read(head: Head) -> Array:
-        direct = head.bias[:, None] + head.slope[:, None] * log_energy
-        return contract("ij,jn->in", head.weight, x) + direct
+        return contract("ij,jn->in", jnp.column_stack(head), x)
 
     return Verdict(
         read(gates.labels),
