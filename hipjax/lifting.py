@@ -185,4 +185,8 @@ def _positions(x: Array, axis: int) -> Array:
 def _pad(x: Array, before: int, after: int, axis: int) -> Array:
     """`jnp.pad` in its "edge" mode, whose gradient wastes passes on the other axes."""
     first, last = (lax.index_in_dim(x, end, axis) for end in (0, -1))
-    return jnp.concatenate([first.repeat(before, axis), x, last.repeat(after, axis)], axis)
+    head, tail = (
+        [jnp.concatenate([end] * n, axis)] if n else []
+        for end, n in [(first, before), (last, after)]
+    )
+    return jnp.concatenate([*head, x, *tail], axis)

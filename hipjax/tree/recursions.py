@@ -8,11 +8,11 @@ Messages are scaled probabilities rather than logs: that takes one `exp` a label
 transition a matrix product. It is safe because of `FLOOR`.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -175,10 +175,10 @@ def floored(transitions: Array, allowed: Array | float = 1.0) -> Array:
 
 
 def _largest(x: Array) -> Array:
-    """`x.max(0)` as a comparison, for which XLA does not call its slower library on a CPU."""
-    least = np.array(-np.inf, x.dtype)
-    return lax.reduce(lax.stop_gradient(x), least, lambda a, b: lax.select(a > b, a, b), [0])
+    """Over the labels. A few are faster taken one by one, since that fuses on a CPU."""
+    x = lax.stop_gradient(x)
+    return functools.reduce(jnp.maximum, x) if len(x) <= 4 else x.max(0)
 
 
 def _peak(log_values: Array) -> Array:
-    return jnp.maximum(lax.stop_gradient(log_values).max(0), jnp.finfo(log_values.dtype).min)
+    return jnp.maximum(_largest(log_values), jnp.finfo(log_values.dtype).min)
