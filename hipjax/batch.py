@@ -203,7 +203,9 @@ def looks_like_colour(shape: tuple[int, ...]) -> bool:
 def looks_like_batch(shape: tuple[int, ...]) -> bool:
     """Whether `[H, W, C]` may well be a batch of grey images, or have its channels first."""
     height, width, channels = shape
-    return channels >= MANY_CHANNELS and (channels == width or channels > 2 * height)
+    if channels < MANY_CHANNELS:
+        return channels > 4 * height
+    return channels == width or channels > 2 * height
 
 
 def _refuse_wrapping(array: np.ndarray) -> None:

@@ -27,7 +27,7 @@ def denoise(
     """An estimate of the clean image, as floats in the same shape and units.
 
     Args:
-        image: `[H, W]` or `[H, W, C]`. A masked array gives one with the same mask.
+        image: `[H, W]` or `[H, W, C]`. Pixels masked in any channel stay masked, in all.
         sigma: the noise's level. By default it is estimated.
         prior: from `restore.fit` or `restore.fit_noisy`, or a `Model` of clean images in these
             units. By default, the packaged one for photographs.

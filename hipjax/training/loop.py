@@ -104,7 +104,8 @@ def train(
             turn = Turn(number, previous, history.memory)
             updated, info, memory = phases[stage].step(state, data, turn)
             history = _recorded(history, phases[stage], jax.device_get(info), memory)
-            state = turn.memory if info.status == Status.FELL else updated
+            before = state if turn.memory is None else turn.memory
+            state = before if info.status == Status.FELL else updated
             bar.set_postfix(
                 phase=phases[stage].name, objective=history.objective[-1], refresh=False
             )

@@ -108,10 +108,8 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
     def step(below: Array | None, up: Upward, table: Array, own: Array, moved: Array) -> Any:
         weighted = up.likelihood * (own if below is None else own + below)
-        change = contract("ba,an->bn", table, weighted) + contract(
-            "ba,an->bn", moved, up.likelihood
-        )
-        change /= up.message
+        by_table = contract("ba,an->bn", moved, up.likelihood)
+        change = (contract("ba,an->bn", table, weighted) + by_table) / up.message
         return change, change[0]
 
     ups = upward(*primals)

@@ -135,6 +135,7 @@ def test_fit_adapts_the_packaged_denoiser(key, rng):
         ([NOISY * np.nan], {}, "NaN"),
         ([np.zeros((6, 32, 32))], {}, "batch"),
         ([np.zeros((40, 32, 32))], {}, "channel_axis"),
+        ([np.zeros((2, 12, 12))], {}, "batch"),
         ([NOISE], {"noise": "speckle"}, "at least 0"),
         ([NOISY], {"noise": "salt"}, "noise"),
     ],
