@@ -36,12 +36,9 @@ def placed(rng, scenes, picture, text, centres, height, stretch=1.0):
     whole, _ = finding.warped(Image.new("L", picture.size, 255), matrix, centres.mean(0), CANVAS)
     picture, moved = finding.warped(picture, matrix, centres.mean(0), CANVAS)
     scene = Image.fromarray(scenes[rng.integers(len(scenes))] * rng.uniform(0.2, 1))
-    corner = rng.uniform(0, np.subtract(scene.size, CANVAS).clip(1))
-    image = Image.composite(
-        picture,
-        scene.crop((*corner.astype(int), *(corner.astype(int) + CANVAS))).convert("L"),
-        whole,
-    )
+    left, top = map(int, rng.uniform(0, np.subtract(scene.size, CANVAS).clip(1)))
+    behind = scene.crop((left, top, left + CANVAS[0], top + CANVAS[1])).convert("L")
+    image = Image.composite(picture, behind, whole)
     shadow = np.where(np.arange(CANVAS[1])[:, None] < rng.uniform(-60, 50), rng.uniform(0.4, 1), 1)
     image = Image.fromarray((np.asarray(image) * shadow).astype(np.uint8))
     marks = [Mark(y, x, scale * height, c) for (x, y), c in zip(moved(centres), text, strict=True)]
