@@ -1,23 +1,33 @@
 """Smoothing."""
 
 import math
+from typing import Literal
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hipjax import lifting
+from hipjax.numerics import contract
+
+BLOCK = 32
+"""Pixels along an axis that one banded matrix blurs."""
 
 
-def blur(images: Array, spread: float, axes: tuple[int, ...] = (-2, -1)) -> Array:
-    """A Gaussian blur of `spread` pixels, with edges repeated."""
-    reach = math.ceil(2.5 * spread)
-    taps = np.exp(-0.5 * (np.arange(-reach, reach + 1) / max(spread, 1e-3)) ** 2)
-    for axis in axes:
-        length = images.shape[axis]
-        wide = lifting.extend(images, length, reach, reach, axis)
-        terms = [
-            tap * lax.slice_in_dim(wide, start, start + length, axis=axis)
-            for start, tap in enumerate((taps / taps.sum()).tolist())
-        ]
-        images = sum(terms[1:], terms[0])
+def blur(images: Array, spread: float, mode: Literal["clip", "fill"] = "clip") -> Array:
+    """A Gaussian blur of `spread` pixels on the last two axes. Edges repeat, or "fill" with zeros.
+
+    It is a matrix product on overlapping blocks: a sum of shifted copies is several times as slow,
+    to compile and to run.
+    """
+    if not (reach := math.ceil(2.5 * spread)):
+        return images
+    taps = np.exp(-0.5 * (np.arange(-reach, reach + 1) / spread) ** 2)
+    for _ in range(2):  # Each turn blurs the last axis but one, and makes it the last.
+        lines = jnp.moveaxis(images, -2, 0)
+        size = min(BLOCK, len(lines))
+        band = np.stack([np.pad(taps / taps.sum(), (n, size - 1 - n)) for n in range(size)])
+        index = np.arange(-reach, size + reach)[:, None] + np.arange(0, len(lines), size)
+        windows = lines.at[index].get(mode=mode, fill_value=0, wrap_negative_indices=False)
+        blocks = contract("ij,jb...->bi...", band.astype(images.dtype), windows)
+        images = jnp.moveaxis(lax.collapse(blocks, 0, 2)[: len(lines)], 0, -1)
     return images

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -77,7 +76,7 @@ def on_host(x: Any) -> np.ndarray | None:
 
 
 def all_finite(tree: Any) -> Array:
-    return functools.reduce(operator.and_, (jnp.isfinite(x).all() for x in jax.tree.leaves(tree)))
+    return jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])).all()
 
 
 def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:

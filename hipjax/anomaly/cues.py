@@ -109,8 +109,4 @@ def maps(cues: Cues, whitening: Array) -> Array:
 
 def smoothed(planes: Array, counted: Array, spread: float) -> Array:
     """A blur of the cells that count. None beyond the edge does, so padding changes nothing."""
-
-    def spread_out(x: Array) -> Array:
-        return blur(jnp.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), spread)[..., 1:-1, 1:-1]
-
-    return divide(spread_out(planes * counted), spread_out(counted))
+    return divide(blur(planes * counted, spread, "fill"), blur(counted, spread, "fill"))
