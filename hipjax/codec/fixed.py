@@ -25,8 +25,8 @@ def significant(values: np.ndarray, bits: int) -> np.ndarray:
 
 
 def clamp(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """In place. On small arrays this is several times faster than `np.clip`."""
-    return np.minimum(np.maximum(values, low, out=values), high, out=values)
+    """In place, and without the overhead of `np.clip`."""
+    return values.clip(low, high, out=values)
 
 
 @functools.cache
