@@ -15,7 +15,7 @@ import numpy as np
 
 import hipjax as hj
 from benchmarks import commands, speed
-from benchmarks.timing import describe_machine, in_fresh_process, peak_gib, seconds
+from benchmarks.timing import describe_machine, in_fresh_process, least_seconds, peak_gib, seconds
 from hipjax.compose import Child, Composition
 
 KEY = functools.partial(jax.random.key, 0)
@@ -177,32 +177,32 @@ def fit_all(work):
     (work / "odd.hipz").write_bytes(hj.codec.compress(image))
 
 
-def _timed(call):
-    """The first call's seconds, and the least of the later ones in half a second, or of one."""
-    first, later = seconds(call), [seconds(call)]
-    while sum(later) < 0.5:
-        later.append(seconds(call))
-    return first, min(later)
-
-
 def measure(name, work):
     feature = FEATURES[name]
     call, fitted = feature.call, feature.fitted and hj.load(work / feature.fitted)
-    images = (np.float32(speed.pictures((1, *size))[0]) for size in (ODD, SMALL, LARGE))
-    odd, *_ = inputs = list(map(feature.prepare, images))
-    (first, usual), (_, small), (_, large) = (
-        _timed(functools.partial(call, fitted, x)) for x in inputs
-    )
+    sizes = {"odd": ODD, "small": SMALL, "large": LARGE}
+    inputs = {n: feature.prepare(np.float32(speed.pictures((1, *x))[0])) for n, x in sizes.items()}
+    calls, odd = {n: functools.partial(call, fitted, x) for n, x in inputs.items()}, inputs["odd"]
+    first, *_ = [seconds(each) for each in calls.values()]
+    peak = peak_gib()
+
+    others = {}
+    if feature.traces:
+        mapped = jax.jit(jax.vmap(call, (None, 0)))
+        others["vmap"] = functools.partial(mapped, fitted, np.stack([odd] * 2))
+    if feature.has_gradient:
+        others["grad"] = functools.partial(jax.jit(jax.grad(call, 1)), fitted, odd)
+    if feature.peer:
+        others["peer"] = functools.partial(feature.peer, odd)
+    for each in others.values():
+        seconds(each)
+    times = least_seconds(calls | others, budget=10)
+    usual = times["odd"]
     cells = [f"{first - usual:.1f}"]
-    cells += [f"{1e3 * x:.3g}" if x < 1 else f"{1e3 * x:.0f}" for x in (small, usual)]
-    cells += [f"{large / usual:.1f}", f"{peak_gib():.1f}"]
-    mapped, gradient = jax.jit(jax.vmap(call, (None, 0))), jax.jit(jax.grad(call, 1))
-    others = [
-        feature.traces and (2, functools.partial(mapped, fitted, np.stack([odd] * 2))),
-        feature.has_gradient and (1, lambda: gradient(fitted, odd)),
-        feature.peer and (1, lambda: feature.peer(odd)),
-    ]
-    return cells + [f"{_timed(x[1])[1] / x[0] / usual:.2g}" if x else "" for x in others]
+    cells += [f"{1e3 * x:.3g}" if x < 1 else f"{1e3 * x:.0f}" for x in (times["small"], usual)]
+    cells += [f"{times['large'] / usual:.1f}", f"{peak:.1f}"]
+    images = {"vmap": 2, "grad": 1, "peer": 1}
+    return cells + [f"{times[n] / x / usual:.2g}" if n in times else "" for n, x in images.items()]
 
 
 def command_seconds(name, work):

@@ -26,11 +26,24 @@ def race(calls, rounds=5, least=0.25):
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            turn = [seconds(call)]
-            while sum(turn) < least:
-                turn.append(seconds(call))
-            times[name].append(statistics.median(turn))
+            times[name].append(statistics.median(_turn(call, least)))
     return first, {name: statistics.median(turns) for name, turns in times.items()}
+
+
+def least_seconds(calls, budget):
+    """Each warm call's least time, as they take turns for at least `budget` seconds."""
+    times, end = {name: [] for name in calls}, time.perf_counter() + budget
+    while time.perf_counter() < end:
+        for name, call in calls.items():
+            times[name] += _turn(call, 0.1)
+    return {name: min(turns) for name, turns in times.items()}
+
+
+def _turn(call, least):
+    turn = [seconds(call)]
+    while sum(turn) < least:
+        turn.append(seconds(call))
+    return turn
 
 
 def in_fresh_process(function, *arguments):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -96,6 +97,12 @@ def closed(
     hidden = tuple(Layer(zeros(n, m), zeros(n)) for m, n in zip(sizes, widths, strict=False))
     own = head(components) if components else None
     return Gates(whitening, hidden, head(labels), own, head(components or labels), head(groups))
+
+
+def are_closed(gates: Gates) -> bool:
+    """Whether they change nothing. This reads their values, so it cannot be traced."""
+    heads = gates.labels, gates.components, gates.spreads, gates.details
+    return not any(np.any(np.asarray(part)) for part in jax.tree.leaves(heads))
 
 
 def randomised(key: Array, gates: Gates) -> Gates:

@@ -14,7 +14,7 @@ from jax import Array
 from hipjax import devices
 from hipjax.batch import check_counts
 from hipjax.fitting.data import GLIMPSE, Data
-from hipjax.hip import descent, em, growth, statistics
+from hipjax.hip import descent, em, growth
 from hipjax.hip.free import constrain, unconstrain
 from hipjax.hip.model import Model
 from hipjax.hip.statistics import Statistics
@@ -80,7 +80,7 @@ def _settle(model: Model, data: Data, steps: int) -> tuple[Model, Info, Statisti
     """A few steps of EM, and what each level is then worth: its log-likelihood less its cost."""
     sample = data.glimpse()
     for _ in range(steps):
-        stats, shares = statistics.of_trees(model, sample.trees, data.mesh)
+        stats, shares = data.of_trees(model, sample.trees)
         model, info = em.update(model, stats, -math.inf, 0.0)
     return (
         model,
@@ -114,7 +114,7 @@ class StepwiseEM(_Counts):
         for update in range(self.updates):
             # The pool's empty trees come last, so they are taken only to fill a lone batch.
             chosen = rng.choice(max(pool.count, size), size, replace=False)
-            stats = statistics.of_trees(model, descent.take(pool.trees, chosen), data.mesh)[0]
+            stats = data.of_trees(model, descent.take(pool.trees, chosen))[0]
             rate = (turn.number * self.updates + update + 1) ** -self.decay
             scale = max(pool.count / size, 1) / pool.share
             running = _blend(stats if running is None else running, stats, rate, scale)

@@ -84,17 +84,24 @@ def fit(
         began_afresh = start is None or (history is not None and history.afresh)
         phases = _usual_phases(model, data, began_afresh)
     if start is None:
-        sample = data.glimpse().trees if is_adaptive(model) else None
-        stats = (
-            data.statistics(model)
-            if sample is None
-            else statistics.of_trees(model, sample, mesh)[0]
-        )
-        model = ladder(key, model, stats, from_one=any(isinstance(p, Growth) for p in phases))
-        if model.gates is not None and not any(isinstance(p, Gradient) for p in phases):
-            model = dataclasses.replace(model, gates=gates.following_contrast(model.gates))
+        model = _first_model(key, model, data, phases)
         history = History(afresh=True)
     return train(phases, model, data, steps, history=history, progress=progress, callback=callback)
+
+
+def _first_model(key: Array, blank: Model, data: Data, phases: Sequence[Phase]) -> Model:
+    """Its statistics come from the E-step that the phases will use, which compiles only once."""
+    grows, descends = (any(isinstance(p, kind) for p in phases) for kind in (Growth, Gradient))
+    if not is_adaptive(blank):
+        stats = data.statistics(blank)
+    elif descends:
+        stats = data.of_trees(blank, data.glimpse().trees)[0]
+    else:
+        stats = statistics.of_trees(blank, data.glimpse().trees, data.mesh)[0]
+    model = ladder(key, blank, stats, from_one=grows)
+    if model.gates is None or descends:
+        return model
+    return dataclasses.replace(model, gates=gates.following_contrast(model.gates))
 
 
 def _usual_phases(model: Model, data: Data, afresh: bool) -> list[Phase]:

@@ -10,6 +10,9 @@ import pytest
 from skimage import data
 
 import hipjax as hj
+from hipjax.fitting.data import Data
+from hipjax.gates import following_contrast
+from hipjax.training.data import Batches, Source
 from tests.helpers import assert_close, assert_finite, random_model, small
 
 BRIEF = [
@@ -91,6 +94,17 @@ def test_trees_with_their_margins_hold_the_whole_likelihood(rng, options):
     )
     from_trees, _ = hj.hip.statistics.of_trees(model, hj.hip.forest.trees_of(model, batch))
     assert_close(from_trees, hj.hip.statistics.of_batch(model, batch), 1e-4)
+
+
+@pytest.mark.parametrize("opened", [False, True], ids=["closed", "one slope"])
+def test_growth_may_spare_gates_only_while_they_are_closed(key, rng, opened):
+    images = np.float32(rng.normal(size=(2, 19, 22, 2)).cumsum(1))
+    model = hj.init(key, images, small(channels=2))
+    if opened:
+        model = dataclasses.replace(model, gates=following_contrast(model.gates))
+    batches = Batches(key, Source(hj.Batch(images)), 2, progress=False)
+    sample = Data(key, batches, model, 0.0, None)
+    assert_close(sample.statistics(model), hj.e_step(model, images), 1e-4)
 
 
 @pytest.mark.parametrize("stop", [1, 3, 5])
