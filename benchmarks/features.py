@@ -104,7 +104,8 @@ FEATURES = {
     "pixel_log_prob": Feature("model", hj.pixel_log_prob),
     "sample": Feature(
         "model",
-        lambda model, x: hj.sample(KEY(), model, x.shape),
+        # The key comes from the image, or `vmap` would draw only once.
+        lambda model, x: hj.sample(jax.random.key(x[0, 0].astype("int32")), model, x.shape),
         "sample {fitted} --size 321x481 -o {out}.png",
     ),
     "fit, paper": host(
@@ -198,7 +199,7 @@ def measure(name, work):
         seconds(each)
     times = least_seconds(calls | others, budget=10)
     usual = times["odd"]
-    cells = [f"{first - usual:.1f}"]
+    cells = [f"{max(first - usual, 0):.1f}"]
     cells += [f"{1e3 * x:.3g}" if x < 1 else f"{1e3 * x:.0f}" for x in (times["small"], usual)]
     cells += [f"{times['large'] / usual:.1f}", f"{peak:.1f}"]
     images = {"vmap": 2, "grad": 1, "peer": 1}

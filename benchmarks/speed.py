@@ -91,7 +91,7 @@ def variants():
         for peer in rivals:
             theirs = peer(trees, labels, channels).items()
             calls |= {(peer, *key): call for key, call in theirs if key[1].startswith("chunks")}
-        _, times = race(calls, rounds=3)
+        _, times = race(calls)
         for peer in rivals:
             ratios = (
                 min(x for key, x in times.items() if key[:2] == (peer, task)) / times[task]
