@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from hipjax.batch import to_float
 from hipjax.numerics import contract
 
 BLOCK = 32
@@ -23,11 +24,11 @@ def blur(images: Array, spread: float, mode: Literal["clip", "fill"] = "clip") -
         return images
     taps = np.exp(-0.5 * (np.arange(-reach, reach + 1) / spread) ** 2)
     for _ in range(2):  # Each turn blurs the last axis but one, and makes it the last.
-        lines = jnp.moveaxis(images, -2, 0)
+        lines = jnp.moveaxis(to_float(images), -2, 0)
         size = min(BLOCK, len(lines))
         band = np.stack([np.pad(taps / taps.sum(), (n, size - 1 - n)) for n in range(size)])
         index = np.arange(-reach, size + reach)[:, None] + np.arange(0, len(lines), size)
         windows = lines.at[index].get(mode=mode, fill_value=0, wrap_negative_indices=False)
-        blocks = contract("ij,jb...->bi...", band.astype(images.dtype), windows)
+        blocks = contract("ij,jb...->bi...", band.astype(lines.dtype), windows)
         images = jnp.moveaxis(lax.collapse(blocks, 0, 2)[: len(lines)], 0, -1)
     return images

@@ -154,7 +154,8 @@ class Gradient(_Counts):
         rng, values = data.random(3, turn.number), data.values()
         pool = data.pool(rng)
         updates = self.updates or math.ceil(min((values / 24) ** (2 / 3), 8000) / self.steps)
-        free = unconstrain(model, self.frozen)
+        if not (free := unconstrain(model, self.frozen)).parameters:
+            raise ValueError(f"frozen: {self.frozen} leaves no part of this model to train")
         # The phase keeps to one set of coordinates, since an optimiser's state may refer to them.
         leaves, state = turn.memory or (jax.tree.leaves(free), descent.start(self.optimiser, free))
         free = jax.tree.unflatten(jax.tree.structure(free), leaves)

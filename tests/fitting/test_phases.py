@@ -107,6 +107,11 @@ def test_growth_may_spare_gates_only_while_they_are_closed(key, rng, opened):
     assert_close(sample.statistics(model), hj.e_step(model, images), 1e-4)
 
 
+def test_freezing_every_part_is_refused(key, images, brief):
+    with pytest.raises(ValueError, match=r"frozen: .* leaves no part"):
+        hj.fit(key, images, start=brief[0], phases=[hj.Gradient(frozen=hj.hip.free.PARTS)])
+
+
 @pytest.mark.parametrize("stop", [1, 3, 5])
 def test_resuming_from_a_file_equals_not_stopping(key, images, brief, tmp_path, stop):
     hj.save(tmp_path / "checkpoint", hj.fit(key, images, small(), stop, phases=BRIEF))
