@@ -99,10 +99,10 @@ def closed(
     return Gates(whitening, hidden, head(labels), own, head(components or labels), head(groups))
 
 
-def are_closed(gates: Gates) -> bool:
-    """Whether they change nothing. This reads their values, so it cannot be traced."""
-    heads = gates.labels, gates.components, gates.spreads, gates.details
-    return not any(np.any(np.asarray(part)) for part in jax.tree.leaves(heads))
+def unless_closed(gates: Gates | None) -> Gates | None:
+    """None for gates that change nothing, which spares their cost. This reads them on the host."""
+    heads = gates and (gates.labels, gates.components, gates.spreads, gates.details)
+    return gates if any(np.any(np.asarray(part)) for part in jax.tree.leaves(heads)) else None
 
 
 def randomised(key: Array, gates: Gates) -> Gates:

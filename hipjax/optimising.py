@@ -1,9 +1,14 @@
-"""The one call of optax."""
+"""What all training with optax shares."""
 
 from typing import Any
 
 import jax
 import optax
+
+
+def clipped(optimiser: optax.GradientTransformation, norm: float) -> optax.GradientTransformation:
+    """Behind a limit on the gradient's norm, and on one flat vector, which takes few kernels."""
+    return optax.flatten(optax.chain(optax.clip_by_global_norm(norm), optimiser))
 
 
 def steps(

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from hipjax import devices, gates
+from hipjax import devices
 from hipjax.batch import grid_shape
+from hipjax.gates import Gates, unless_closed
 from hipjax.hip import statistics
 from hipjax.hip.analysis import Analysis
 from hipjax.hip.forest import trees_of
@@ -76,14 +77,14 @@ class Data:
     def statistics(self, model: Model) -> Statistics:
         """The E-step on all the data; on the glimpse where that is the same and saves compiling."""
         if is_adaptive(model) and self.glimpse().share == 1:
-            return self.of_trees(model, self.glimpse().trees)[0]
+            return self.of_trees(model, unless_closed(model.gates), self.glimpse().trees)[0]
         return statistics.of_batches(model, self.batches, self.mesh)
 
-    def of_trees(self, model: Model, trees: Analysis) -> tuple[Statistics, Array]:
-        """`statistics.of_trees`, sparing the cost of gates that are still closed."""
-        if model.gates is not None and gates.are_closed(model.gates):
-            model = dataclasses.replace(model, gates=None)
-        return statistics.of_trees(model, trees, self.mesh)
+    def of_trees(
+        self, model: Model, gates: Gates | None, trees: Analysis
+    ) -> tuple[Statistics, Array]:
+        """`statistics.of_trees` with these gates: the model's own, or None if they are closed."""
+        return statistics.of_trees(dataclasses.replace(model, gates=gates), trees, self.mesh)
 
     def random(self, *purpose: int) -> np.random.Generator:
         return generator(self.key, *purpose)

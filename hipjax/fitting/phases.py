@@ -14,6 +14,7 @@ from jax import Array
 from hipjax import devices
 from hipjax.batch import check_counts
 from hipjax.fitting.data import GLIMPSE, Data
+from hipjax.gates import unless_closed
 from hipjax.hip import descent, em, growth
 from hipjax.hip.free import constrain, unconstrain
 from hipjax.hip.model import Model
@@ -78,9 +79,9 @@ class Growth(_Counts):
 
 def _settle(model: Model, data: Data, steps: int) -> tuple[Model, Info, Statistics, np.ndarray]:
     """A few steps of EM, and what each level is then worth: its log-likelihood less its cost."""
-    sample = data.glimpse()
+    sample, gates = data.glimpse(), unless_closed(model.gates)
     for _ in range(steps):
-        stats, shares = data.of_trees(model, sample.trees)
+        stats, shares = data.of_trees(model, gates, sample.trees)
         model, info = em.update(model, stats, -math.inf, 0.0)
     return (
         model,
@@ -111,10 +112,11 @@ class StepwiseEM(_Counts):
         rng = data.random(2, turn.number)
         pool, running, objectives = data.pool(rng), turn.memory, []
         size = min(data.trees_in(self.batch), len(pool.trees.weights))
+        gates = unless_closed(model.gates)
         for update in range(self.updates):
             # The pool's empty trees come last, so they are taken only to fill a lone batch.
             chosen = rng.choice(max(pool.count, size), size, replace=False)
-            stats = data.of_trees(model, descent.take(pool.trees, chosen))[0]
+            stats = data.of_trees(model, gates, descent.take(pool.trees, chosen))[0]
             rate = (turn.number * self.updates + update + 1) ** -self.decay
             scale = max(pool.count / size, 1) / pool.share
             running = _blend(stats if running is None else running, stats, rate, scale)

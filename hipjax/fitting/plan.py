@@ -11,7 +11,6 @@ from hipjax import devices, gates
 from hipjax.batch import Batch
 from hipjax.fitting.data import Data, is_adaptive
 from hipjax.fitting.phases import EM, Gradient, Growth, StepwiseEM
-from hipjax.hip import statistics
 from hipjax.hip.config import Config
 from hipjax.hip.model import Model, check_model
 from hipjax.hip.start import ladder, standardised, with_channels
@@ -92,12 +91,10 @@ def fit(
 def _first_model(key: Array, blank: Model, data: Data, phases: Sequence[Phase]) -> Model:
     """Its statistics come from the E-step that the phases will use, which compiles only once."""
     grows, descends = (any(isinstance(p, kind) for p in phases) for kind in (Growth, Gradient))
-    if not is_adaptive(blank):
-        stats = data.statistics(blank)
-    elif descends:
-        stats = data.of_trees(blank, data.glimpse().trees)[0]
+    if is_adaptive(blank):
+        stats = data.of_trees(blank, None if descends else blank.gates, data.glimpse().trees)[0]
     else:
-        stats = statistics.of_trees(blank, data.glimpse().trees, data.mesh)[0]
+        stats = data.statistics(blank)
     model = ladder(key, blank, stats, from_one=grows)
     if model.gates is None or descends:
         return model

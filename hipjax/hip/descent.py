@@ -110,5 +110,4 @@ def _adam(updates: Any) -> optax.GradientTransformation:
         warm_up, progress = jnp.minimum((done + 1) / 50, 1), done / jnp.asarray(updates, float)
         return LEARNING_RATE * warm_up * 0.5 * (1 + jnp.cos(jnp.pi * progress))
 
-    # On one flat vector it is a few kernels to compile and to run, not a few for each leaf.
-    return optax.flatten(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate, b2=0.99)))
+    return optimising.clipped(optax.adam(rate, b2=0.99), 1.0)

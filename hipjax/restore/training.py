@@ -31,7 +31,7 @@ SIDE, CROPS, UPDATES = 64, 2, 25
 """A crop's side, the crops in an update, and the updates in a step."""
 
 _BATCH = 2**14
-_ADAM = optax.flatten(optax.chain(optax.clip_by_global_norm(0.3), optax.scale_by_adam(b2=0.99)))
+_ADAM = optimising.clipped(optax.scale_by_adam(b2=0.99), 0.3)
 
 
 def fit(
@@ -106,7 +106,7 @@ def _adapted(
 @functools.cache  # The same object again, so that a second fit compiles nothing.
 def _adam(rate: float, updates: int) -> optax.GradientTransformation:
     falling = optax.adam(optax.warmup_cosine_decay_schedule(0, rate, 5, updates + 5), b2=0.99)
-    return optax.flatten(optax.chain(optax.clip_by_global_norm(1.0), falling))
+    return optimising.clipped(falling, 1.0)
 
 
 def _listed(images: Sequence[Any]) -> list[Array]:
