@@ -50,8 +50,8 @@ def hip(rng, train, test):
         jax.random.key(0), train + means, dataclasses.replace(config, grow=None), phases=phases
     )
     centre = model.offset[0] + model.scale[0] * model.coarsest.coefficients[0, 0, 0]
-    spread = model.scale[0] * jnp.exp(model.coarsest.log_spread[0, 0])
-    of_mean = jax.scipy.stats.norm.logpdf(0.0, centre, spread)
+    std = model.scale[0] * jnp.exp(model.coarsest.log_std[0, 0])
+    of_mean = jax.scipy.stats.norm.logpdf(0.0, centre, std)
     return float(hj.log_prob(model, test).mean() - of_mean) + math.log(SIDE**2)
 
 

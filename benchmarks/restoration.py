@@ -85,8 +85,8 @@ def problems(data):
     row("  shift-and-add", map(d.shift_and_add, frames), cleans)
     inside = []
     for clean, missing in list(zip(cleans, holes, strict=False))[:3]:
-        mean, spread = restore.uncertainty(KEY, restore.inpaint, clean, missing)
-        inside.append(np.mean((abs(mean - clean) < 2 * spread)[missing]))
+        mean, std = restore.uncertainty(KEY, restore.inpaint, clean, missing)
+        inside.append(np.mean((abs(mean - clean) < 2 * std)[missing]))
     print(f"inpainted pixels within two spreads of the mean: {np.mean(inside):.2f}")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 import hipjax as hj
 from benchmarks.timing import describe_machine, in_fresh_process, peak_gib, race, seconds
-from hipjax.numerics import contract
+from hipjax._core.numerics import contract
 
 CONFIG = hj.Config.paper(levels=5, labels=16)
 WORKLOAD = (128, 128, 128)

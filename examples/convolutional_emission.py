@@ -1,4 +1,4 @@
-"""A convolutional network predicts each label's mean and spread, and learns through the tree."""
+"""A convolutional network predicts each label's mean and std, and learns through the tree."""
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ def init(key):
     return {
         "filters": 0.5 * jax.random.normal(first, (3, 3, 1, WIDTH)),
         "readout": 0.01 * jax.random.normal(second, (3, 3, 2 * WIDTH, 2 * LABELS * 3)),
-        "log_spread": np.tile(np.linspace(-4, -1, LABELS, dtype="f")[:, None], (LEVELS, 1, 3)),
+        "log_std": np.tile(np.linspace(-4, -1, LABELS, dtype="f")[:, None], (LEVELS, 1, 3)),
         "logits": [*[np.eye(LABELS, dtype="f")] * (LEVELS - 1), np.zeros(LABELS, "f")],
     }
 
@@ -36,9 +36,9 @@ def log_prob(parameters, images):
         edges = convolve(level.coarse, filters)
         features = jnp.concatenate([edges, jnp.log(0.01 + edges**2) / 20], axis=-1)
         outputs = convolve(features, parameters["readout"]).reshape(*edges.shape[:3], 2, LABELS, 3)
-        mean, log_spread = jnp.unstack(outputs, axis=3)
-        log_spread += parameters["log_spread"][level.number][None, None, None]
-        return hj.emissions.gaussian(level, mean * jnp.exp(log_spread), log_spread)
+        mean, log_std = jnp.unstack(outputs, axis=3)
+        log_std += parameters["log_std"][level.number][None, None, None]
+        return hj.emissions.gaussian(level, mean * jnp.exp(log_std), log_std)
 
     transitions = [jax.nn.softmax(logits) for logits in parameters["logits"]]
     return hj.emissions.log_prob(emission, transitions, norm.logpdf, images)

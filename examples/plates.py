@@ -50,7 +50,7 @@ def fitted(key, examples, scenes, before=None, **options):
     images, marks = zip(*examples, strict=True)
     wholes = [[Mark(*np.mean([mark[:3] for mark in own], 0))] for own in marks]
     starts = before.terminals if before else {}
-    sizes = {"count": 8, "rivals": 64, "rounds": 3, "tiles": 4000, "updates": 2000, "spread": 0.07}
+    sizes = {"count": 8, "rivals": 64, "rounds": 3, "tiles": 4000, "updates": 2000, "jitter": 0.07}
     character = compose.fit_terminal(
         key,
         images,

@@ -13,9 +13,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from hipjax import pyramid, tree
-from hipjax.batch import as_array, grid_shape, to_float
-from hipjax.lifting import HAAR, Lifting
-from hipjax.regression import HALF_LOG_TWO_PI
+from hipjax._core.aliases import renamed
+from hipjax._core.devices import automatic
+from hipjax._core.numerics import to_float
+from hipjax.data.inputs import as_array
+from hipjax.data.shapes import grid_shape
+from hipjax.hip.regression import HALF_LOG_TWO_PI
+from hipjax.pyramid.lifting import HAAR, Lifting
 
 
 class Level(NamedTuple):
@@ -37,6 +41,7 @@ class Level(NamedTuple):
 Emission: TypeAlias = Callable[[Level], Array]
 
 
+@automatic
 def log_prob(
     emission: Emission,
     transitions: Sequence[ArrayLike],
@@ -81,8 +86,9 @@ def analyse(
     return result, jnp.stack(log_dets).sum(0)
 
 
-def gaussian(level: Level, mean: Array, log_spread: Array) -> Array:
+@renamed(log_spread="log_std")
+def gaussian(level: Level, mean: Array, log_std: Array) -> Array:
     """Log-potentials of independent Gaussian details; both are `[..., h, w, labels, details]`."""
-    z = (level.details[..., None, :] - mean) * jnp.exp(-log_spread)
-    terms = -0.5 * z * z - log_spread - HALF_LOG_TWO_PI
+    z = (level.details[..., None, :] - mean) * jnp.exp(-log_std)
+    terms = -0.5 * z * z - log_std - HALF_LOG_TWO_PI
     return jnp.where(level.present[..., None, :], terms, 0).sum(-1)

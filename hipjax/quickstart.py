@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import hipjax as hj
-from hipjax.extras import needs
-from hipjax.storage.atomic import replacing
+from hipjax._core.atomic import replacing
+from hipjax._core.extras import needs
 
 with needs("quickstart"):
     from matplotlib.figure import Figure

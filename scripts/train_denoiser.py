@@ -11,12 +11,12 @@ from PIL import Image
 
 import hipjax as hj
 from hipjax import priors
-from hipjax.gates import LEAST_ENERGY, Gates
 from hipjax.hip.context import contrasts
-from hipjax.restore.denoiser import Cascade
+from hipjax.hip.gates import LEAST_ENERGY, Gates
+from hipjax.restore.cascade import UPDATES, CascadeError, Crops
+from hipjax.restore.denoiser import Cascade, Denoiser
 from hipjax.restore.scores import LEVELS
-from hipjax.restore.training import Crops, Descent
-from hipjax.training.loop import train
+from hipjax.train.loop import train
 from scripts.train_priors import compressible, next_edition
 
 CONFIG = hj.Config(
@@ -85,7 +85,8 @@ def cascade(images, model, callback=None):
     stack = jax.tree.map(lambda x: jnp.stack([x] * STAGES), model)
     start = Cascade(stack, jnp.linspace(0, 0.7, STAGES), jnp.full(STAGES, 0.2), jnp.ones(STAGES))
     crops = Crops(jax.random.key(1), images, (7, 65))
-    return train([Descent(800, 1.2e-3)], start, crops, None, callback=callback)[0]
+    phases, first = [hj.Gradient(steps=800, updates=UPDATES)], Denoiser(model, start)
+    return train(phases, first, CascadeError(crops, 1.2e-3), callback=callback)[0].cascade
 
 
 def packed(model, trained):

@@ -35,12 +35,12 @@ def random_model(config, seed=0, strength=0.2):
         rows = rng.uniform(0.1, 1, old.shape) ** 3 * np.asarray(mask)
         return jnp.asarray(rows / rows.sum(-1, keepdims=True), model.dtype)
 
-    coefficients, log_spread = model.emissions
+    coefficients, log_std = model.emissions
     # Weaker with neighbours, or samples would grow without bound along the rows.
     coefficients = disturb(coefficients, strength * 13 / max(coefficients.shape[-1] / channels, 13))
     return dataclasses.replace(
         with_tables(model, jax.tree.map(table, jax.jit(tables)(model), allowed(model))),
-        emissions=type(model.emissions)(coefficients, disturb(log_spread, 2 * strength)),
+        emissions=type(model.emissions)(coefficients, disturb(log_std, 2 * strength)),
         coarsest=disturb(model.coarsest, strength),
         gates=disturb(model.gates, strength),
     )

@@ -81,17 +81,17 @@ def features(model, image):
     return levels, image
 
 
-def gaussian(coefficients, log_spread):
+def gaussian(coefficients, log_std):
     """The paper's M, g-bar and Lambda for one chain of regressions."""
-    coefficients, details = np.asarray(coefficients, float), len(log_spread)
+    coefficients, details = np.asarray(coefficients, float), len(log_std)
     unmix = np.linalg.inv(np.eye(details) - np.tril(coefficients[:, -details:], -1))
-    factor = unmix * np.exp(np.asarray(log_spread, float))
+    factor = unmix * np.exp(np.asarray(log_std, float))
     return unmix @ coefficients[:, 1:-details], unmix @ coefficients[:, 0], factor @ factor.T
 
 
-def log_normal(coefficients, log_spread, f, g):
+def log_normal(coefficients, log_std, f, g):
     if not np.isnan(g).any():
-        weights, mean, covariance = gaussian(coefficients, log_spread)
+        weights, mean, covariance = gaussian(coefficients, log_std)
         residual = g - weights @ f - mean
         distance = residual @ np.linalg.solve(covariance, residual)
         return -0.5 * (distance + np.linalg.slogdet(2 * np.pi * covariance)[1])
@@ -99,27 +99,27 @@ def log_normal(coefficients, log_spread, f, g):
     x, total = np.concatenate([[1], f, np.nan_to_num(g)]), 0.0
     for j in np.flatnonzero(~np.isnan(g)):
         before = 1 + len(f) + j
-        z = (g[j] - coefficients[j, :before] @ x[:before]) / np.exp(log_spread[j])
-        total -= 0.5 * z**2 + log_spread[j] + 0.5 * np.log(2 * np.pi)
+        z = (g[j] - coefficients[j, :before] @ x[:before]) / np.exp(log_std[j])
+        total -= 0.5 * z**2 + log_std[j] + 0.5 * np.log(2 * np.pi)
     return total
 
 
 def gate(model, level, f):
-    """Log-odds of labels, log-odds of components, and changes to log-spreads, at one site."""
+    """Log-odds of labels, log-odds of components, and changes to log-stds, at one site."""
     own = jax.tree.map(lambda x: x[level], model.gates)
     white = own.whitening @ f[model.channels :]
     size = np.sqrt(np.mean(white**2) + 1e-4)
     x = np.concatenate([white / size, np.clip(f[: model.channels], -4, 4), [np.log(size) + 1]])
     for weight, bias in own.hidden:
         x = np.maximum(weight @ x + bias, 0)
-    labels, components, spreads, details = (
+    labels, components, stds, details = (
         0 if head is None else head.weight @ x + head.bias + head.slope * (np.log(size) + 1)
-        for head in (own.labels, own.components, own.spreads, own.details)
+        for head in (own.labels, own.components, own.stds, own.details)
     )
     details = np.repeat(details, 3 * model.channels // len(details))
-    spreads = np.add.outer(np.clip(spreads, -4, 4), np.clip(details, -4, 4))
-    shortfall = model.prior.log_floor[level] - model.emissions.log_spread[level] - spreads
-    return labels, components, spreads + np.maximum(shortfall.max(1, keepdims=True), 0)
+    stds = np.add.outer(np.clip(stds, -4, 4), np.clip(details, -4, 4))
+    shortfall = model.prior.log_floor[level] - model.emissions.log_std[level] - stds
+    return labels, components, stds + np.maximum(shortfall.max(1, keepdims=True), 0)
 
 
 def site(model, level, f, g):
@@ -131,13 +131,13 @@ def site(model, level, f, g):
 
     gaussians = model.active.shape[1]
     silent = model.gates is None or np.isnan(g).all()
-    labels, components, spreads = (0, 0, np.zeros(gaussians)) if silent else gate(model, level, f)
+    labels, components, stds = (0, 0, np.zeros(gaussians)) if silent else gate(model, level, f)
     weights = np.ones((gaussians, 1)) if model.scale_weights is None else model.scale_weights[level]
     terms = np.log(weights)
     for k, scale in np.ndindex(terms.shape):
-        coefficients, log_spread = (x[level, k] for x in model.emissions)
-        log_spread = log_spread + spreads[k] + 0.7 * (scale - (terms.shape[1] - 1) / 2)
-        terms[k, scale] += log_normal(coefficients, log_spread, f, g)
+        coefficients, log_std = (x[level, k] for x in model.emissions)
+        log_std = log_std + stds[k] + 0.7 * (scale - (terms.shape[1] - 1) / 2)
+        terms[k, scale] += log_normal(coefficients, log_std, f, g)
     potentials = np.logaddexp.reduce(terms, axis=1)
     if model.mixing is not None:
         peak = potentials.max()

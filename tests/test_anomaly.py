@@ -29,7 +29,10 @@ def det(key):
 
 def test_finds_defects_at_about_the_stated_rate_of_false_alarms(det):
     limit = anomaly.threshold(det, 0.1)
-    assert (anomaly.score(det, NEW) > limit).mean() < 0.25
+    # Thirty-two images cannot pin a rate down, so this takes all their flips and turns. The
+    # threshold errs on the high side, since it comes from detectors of two thirds of the images.
+    turned = np.concatenate([np.rot90(x, n, (1, 2)) for x in (NEW, NEW.mT) for n in range(4)])
+    assert 0.01 < (anomaly.score(det, turned) > limit).mean() < 0.15
     assert (anomaly.score(det, blemished(NEW)) > limit).mean() > 0.9
     maps = anomaly.score_map(det, blemished(NEW))
     assert_close(maps.max((1, 2)), anomaly.score(det, blemished(NEW)))
@@ -50,7 +53,7 @@ def test_unnoticed_defects_are_left_out(key):
     found = [
         (anomaly.score(x, blemished(NEW)) > anomaly.threshold(x)).mean() for x in (naive, wary)
     ]
-    assert found[1] > max(found[0] + 0.2, 0.75)
+    assert found[1] > max(found[0], 0.9)
 
 
 def test_padding_masks_vmap_and_files(det, tmp_path):

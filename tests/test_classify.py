@@ -8,7 +8,8 @@ from scipy import ndimage, special
 from skimage import data
 
 import hipjax as hj
-from hipjax import classify, thresholds
+from hipjax import classify
+from hipjax._core import thresholds
 from tests.helpers import assert_close, assert_finite
 from tests.io.test_folders import fill
 
@@ -72,7 +73,7 @@ def test_log_proba_is_bayes_rule_on_densities_that_can_be_sampled(case, key):
     log_probs = np.stack([module.log_prob(x, asked) for x in densities], 1).astype(float)
     assert_close(classify.class_log_prob(clf, asked), log_probs)
     logits = (log_probs + np.asarray(clf.calibration.bias)) / (
-        1 + float(clf.calibration.heat) * asked[0].size
+        1 + float(clf.calibration.temperature_slope) * asked[0].size
     )
     priors = np.array([0.7, 0.2, 0.1])
     assert_close(
@@ -182,8 +183,6 @@ def test_what_would_mislead_is_refused(case, hipjax, key):
         with pytest.raises(ValueError, match="holds NaN"):
             hj.segment.label_map(clf, np.where(asked[0] > 120, np.nan, asked[0]))
         return
-    with pytest.raises(ValueError, match="masked pixels"):
-        classify.log_proba(clf, [np.ma.masked_greater(asked[0], 120)])
     with pytest.raises(ValueError, match="one image a class"):
         classify.threshold(classify.fit(key, asked[:3], [0, 1, 2], kind="objects"))
 

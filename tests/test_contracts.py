@@ -1,66 +1,137 @@
-"""One table of all models and tasks, put through what each of them promises.
+"""One table of all pure functions, put through everything that a JAX user may do with them.
 
-The fitted things come from `formats/version1.npz`, which also holds most answers as they were when
-it was written. So the table shows that stored files keep their meaning, on each JAX that CI runs.
+The fitted things come from `formats/version1.npz`, which also holds some answers as they were when
+it was written. Where JAX settles a question by types, the function is traced and not compiled.
 """
 
 import functools
+import gc
+import re
 from pathlib import Path
+from typing import NamedTuple
 
+import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 from skimage import data
 
 import hipjax as hj
-from tests.helpers import assert_close
+from hipjax import anomaly, classify, restore, templates
+from tests.helpers import assert_close, assert_finite
 
-FORMATS = Path(__file__).with_name("formats")
 IMAGES = np.float32(data.camera()[100:164, 200:232].reshape(2, 32, 32))
+KEY = functools.partial(jax.random.key, 0)
+
+
+class Row(NamedTuple):
+    """A `call` on what is `fitted` and one image. It may also take `batches`.
+
+    Where it is promised, an image in units 256 times as small changes the answer by `factor`.
+    """
+
+    fitted: str
+    call: object
+    batches: bool = False
+    factor: int | None = None
+    tolerance: float = 2e-5
 
 
 def solver(function, argument):
-    return lambda prior, x: function(x, argument, prior=prior, steps=2)
+    def call(prior, x):
+        return function([x, x] if function is restore.fuse else x, argument, prior=prior, steps=2)
+
+    return Row("denoiser", call, factor=256, tolerance=1e-3)
 
 
-# For each call on one image: what it needs, the call, and the factor by which its answer changes if
-# the image is in units that are 256 times as small, where that is promised.
-CALLS = {
-    "log_prob": ("model", hj.log_prob, None),
-    "posterior": ("model", hj.posterior, None),
-    "pixel_log_prob": ("model", hj.pixel_log_prob, None),
-    "e_step": ("model", lambda model, x: hj.e_step(model, x).moments, None),
-    "most_probable_labels": ("model", hj.most_probable_labels, None),
-    "sample": ("model", lambda model, x: hj.sample(jax.random.key(0), model, x.shape) + x, None),
-    "templates.find": ("mixture", lambda mix, x: hj.templates.find(mix, x, 1).column, 1),
-    "views.log_prob": ("objects", lambda clf, x: hj.views.log_prob(clf.background, x), None),
-    "classify.evidence": ("objects", hj.classify.evidence, None),
-    "templates.log_ratio": ("mixture", lambda mix, x: hj.templates.log_ratio(mix, x[:8, :8]), 1),
-    "templates.scan": ("mixture", lambda mix, x: hj.templates.scan(mix, x).log_ratio, 1),
-    "classify.log_proba, objects": ("objects", hj.classify.log_proba, None),
-    "classify.membership, textures": ("textures", hj.classify.membership, None),
-    "segment.label_map": ("textures", hj.segment.label_map, None),
-    "anomaly.score_map": ("detector", hj.anomaly.score_map, None),
-    "restore.denoise": (
+def parse(hierarchy, x):
+    found = hj.compose.parse(hierarchy, x, count=1, candidates=8, threshold=-np.inf)
+    return np.e ** (found.score / 9)
+
+
+def gradient_step(model, x):
+    return hj.gradient_step(model, hj.init_optimiser(model), x)[2].objective
+
+
+def emission(_, x):
+    def potentials(level):
+        zeros = jnp.zeros_like(level.details[..., None, :])
+        return hj.emissions.gaussian(level, zeros, zeros + 2)
+
+    return hj.emissions.log_prob(potentials, [jnp.ones(1, x.dtype)], lambda y: -abs(y), x)
+
+
+def two_levels(x):
+    return [x[:4, :12].reshape(4, 4, 3) / 50, x[:2, :4].reshape(2, 2, 2) / 50]
+
+
+def tree(function):
+    tables = [np.float32([[0.8, 0.1, 0.1], [0.1, 0.3, 0.6]]), np.float32([0.5, 0.5])]
+    return Row("model", lambda _, x: function(two_levels(x), tables))
+
+
+ROWS = {
+    "log_prob": Row("model", hj.log_prob, True),
+    "bits_per_dim": Row("model", lambda m, x: hj.bits_per_dim(KEY(), m, x.astype("int32")), True),
+    "posterior": Row("model", hj.posterior, True, tolerance=1e-4),
+    "site_log_prob": Row("model", hj.site_log_prob, True),
+    "pixel_log_prob": Row("model", hj.pixel_log_prob, True),
+    "most_probable_labels": Row("model", hj.most_probable_labels, True),
+    "objective": Row("model", hj.objective),
+    "e_step": Row("model", lambda model, x: hj.e_step(model, x).moments),
+    "em_step": Row("model", lambda model, x: hj.em_step(model, x)[0].transitions, tolerance=1e-4),
+    "gradient_step": Row("model", gradient_step),
+    "init": Row("model", lambda m, x: hj.init(KEY(), x[None], m.config).prior.log_floor),
+    "sample": Row("model", lambda model, x: hj.sample(KEY(), model, x.shape) + x.astype("f")),
+    "paper_parameters": Row(
+        "model", lambda m, x: hj.paper_parameters(m)[0].Lambda * x[0, 0].astype("f")
+    ),
+    "pyramid.decompose": Row(
+        "model", lambda _, x: hj.pyramid.decompose(x, 2, "cdf53")[0], True, 256
+    ),
+    "tree.infer": tree(hj.tree.infer),
+    "tree.most_probable": tree(hj.tree.most_probable),
+    "emissions.log_prob": Row("model", emission),
+    "views.log_prob": Row("objects", lambda clf, x: hj.views.log_prob(clf.background, x), True),
+    "views.sample": Row(
+        "objects", lambda clf, x: hj.views.sample(KEY(), clf.background, x.shape) + x.astype("f")
+    ),
+    "templates.log_ratio": Row(
+        "mixture", lambda m, x: templates.log_ratio(m, x[..., :8, :8]), True, 1
+    ),
+    "templates.scan": Row(
+        "mixture", lambda mix, x: templates.scan(mix, x).log_ratio, True, 1, 1e-4
+    ),
+    "templates.find": Row("mixture", lambda mix, x: templates.find(mix, x, 1).column, factor=1),
+    "templates.sample": Row(
+        "mixture", lambda mix, x: templates.sample(KEY(), mix, 2) + x[0, 0].astype("f")
+    ),
+    "templates.em_step": Row(
+        "mixture",
+        lambda mix, x: templates.em_step(mix, jnp.stack([x[:8, :8], x[8:16, :8]]))[1].objective,
+        factor=1,
+    ),
+    "classify.log_proba, objects": Row("objects", classify.log_proba, True, tolerance=1e-4),
+    "classify.membership, textures": Row("textures", classify.membership, True, tolerance=1e-4),
+    "classify.predict": Row("textures", lambda clf, x: classify.predict(clf, x, 0.1).label, True),
+    "classify.evidence, objects": Row("objects", classify.evidence, True, tolerance=1e-4),
+    "classify.evidence, textures": Row("textures", classify.evidence, True, tolerance=1e-4),
+    "segment.label_map": Row("textures", hj.segment.label_map, True),
+    "anomaly.score_map": Row("detector", anomaly.score_map, True, tolerance=1e-4),
+    "restore.estimate_sigma": Row("denoiser", lambda _, x: restore.estimate_sigma(x), factor=256),
+    "restore.denoise": Row(
         "denoiser",
-        lambda prior, x: hj.restore.denoise(x, x.std() / 5, prior=prior),
-        256,
+        lambda prior, x: restore.denoise(x, (x.var() + 1e-30) ** 0.5 / 5, prior=prior),
+        factor=256,
+        tolerance=2e-4,
     ),
-    "restore.upscale": ("denoiser", solver(hj.restore.upscale, 2), 256),
-    "restore.inpaint": ("denoiser", solver(hj.restore.inpaint, np.eye(32, dtype=bool)), 256),
-    "restore.deblur": ("denoiser", solver(hj.restore.deblur, np.ones((3, 3))), 256),
-    "restore.fuse": (
-        "denoiser",
-        lambda prior, x: solver(hj.restore.fuse, [(0, 0), (0.5, 0)])(prior, [x, x]),
-        256,
-    ),
-    "compose.parse": (
-        "hierarchy",
-        lambda h, x: (
-            np.e ** (hj.compose.parse(h, x, count=1, candidates=8, threshold=-np.inf).score / 9)
-        ),
-        1,
-    ),
+    "restore.upscale": solver(restore.upscale, 2),
+    "restore.inpaint": solver(restore.inpaint, np.eye(32, dtype=bool)),
+    "restore.deblur": solver(restore.deblur, np.ones((3, 3))),
+    "restore.fuse": solver(restore.fuse, [(0, 0), (0.5, 0)]),
+    "compose.parse": Row("hierarchy", parse, factor=1, tolerance=1e-4),
 }
 HARD = {
     "zeros": 0 * IMAGES[0],
@@ -72,48 +143,106 @@ HARD = {
 
 @functools.cache
 def stored():
-    return hj.load(FORMATS / "version1.npz")
+    return hj.load(Path(__file__).with_name("formats") / "version1.npz")
+
+
+@pytest.fixture(params=ROWS)
+def name(request):
+    return request.param
+
+
+def forms(name):
+    """The row as functions of a batch."""
+    row = ROWS[name]
+    one = functools.partial(row.call, stored()[row.fitted])
+    return [jax.vmap(one), *[one] * row.batches]
+
+
+def total(result):
+    return sum(x.sum().astype("float32") for x in jax.tree.leaves(result))
 
 
 def test_every_stored_answer_is_in_the_table():
-    assert set(stored()["answers"]) <= set(CALLS)
+    assert set(stored()["answers"]) <= set(ROWS)
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_contract(name, tmp_path):
-    kind, call, factor = CALLS[name]
+def test_values_agree_however_it_is_called(name):
+    kind, call, _, factor, tolerance = ROWS[name]
     answer = call(fitted := stored()[kind], IMAGES[0])
     if name in stored()["answers"]:
-        assert_close(answer, stored()["answers"][name], 2e-3)
-
+        assert_close(answer, stored()["answers"][name], tolerance)
+    assert {x.dtype.name for x in jax.tree.leaves(answer)} <= {"float32", "int32"}
     both = jax.jit(jax.vmap(call, (None, 0)))(fitted, IMAGES)
-    assert_close(jax.tree.map(lambda x: x[0], both), answer, 2e-3)
-
-    hj.save(tmp_path / "again.npz", fitted)
-    assert_close(call(hj.load(tmp_path / "again.npz"), IMAGES[1]), call(fitted, IMAGES[1]), 0)
-
-    for case, image in HARD.items():
-        assert all(np.isfinite(x).all() for x in jax.tree.leaves(call(fitted, image))), case
+    assert_close(jax.tree.map(lambda x: x[0], both), answer, tolerance)
+    for image in HARD.values():
+        assert_finite(call(fitted, image))
     if factor is not None:
-        assert_close(call(fitted, 256 * IMAGES[0]) / factor, answer, 2e-3)
+        scaled = jax.tree.map(lambda x: x / factor, call(fitted, 256 * IMAGES[0]))
+        assert_close(scaled, answer, tolerance)
+
+
+def test_gradients_are_finite_even_on_flat_images(name):
+    row = ROWS[name]
+    gradient = jax.jit(jax.grad(lambda *x: total(row.call(*x)), (0, 1)))
+    gc.freeze()  # The leak checker collects garbage hundreds of times.
+    with jax.checking_leaks():
+        gradient = gradient.lower(stored()[row.fitted], IMAGES[0]).compile()
+    gc.unfreeze()
+    for case, image in {"photograph": IMAGES[0], **HARD}.items():
+        for part in jax.tree.leaves(gradient(stored()[row.fitted], image)):
+            assert np.isfinite(part).all(), case
+
+
+def test_types_under_x64_meshes_and_any_number_of_images(name):
+    mesh, split = jax.make_mesh((1,), ("images",)), PartitionSpec("images")
+    for function in forms(name):
+        expected = jax.eval_shape(function, IMAGES)
+        sharded = jax.device_put(IMAGES, NamedSharding(mesh, split))
+        chex.assert_trees_all_equal_shapes(jax.eval_shape(function, sharded), expected)
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=split, out_specs=split)
+        chex.assert_trees_all_equal_shapes(jax.eval_shape(mapped, sharded), expected)
+        for leaf in jax.tree.leaves(jax.eval_shape(function, IMAGES[:0])):
+            assert leaf.shape[0] == 0
+    with jax.enable_x64():
+        for dtype in (np.float32, np.float64):
+            found = jax.tree.leaves(jax.eval_shape(function, IMAGES.astype(dtype)))
+            is_wide = dtype == np.float64 or name == "bits_per_dim"  # Integers become float64.
+            assert is_wide or not any(x.dtype == np.float64 for x in found)
+
+
+def test_exports_for_any_batch_with_every_contraction_at_full_precision(name):
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("count, 32, 32"), np.float32)
+    for function in forms(name):
+        text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(shape).mlir_module()
+        for line in re.findall(r"stablehlo\.(?:dot|convolution).*", text):
+            assert "precision = [HIGHEST, HIGHEST]" in line
+
+
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.batches])
+def test_a_batch_of_no_images_gives_no_answers(name):
+    assert all(len(x) == 0 for x in jax.tree.leaves(forms(name)[1](IMAGES[:0])))
+
+
+class Variants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+    def test_an_image_of_odd_size_scores_as_the_sum_of_its_map(self):
+        model, image = stored()["model"], IMAGES[0, :27, :30]
+        pixels = self.variant(hj.pixel_log_prob)(model, image)
+        assert_close(self.variant(hj.log_prob)(model, image), np.sum(pixels, dtype=float))
 
 
 @pytest.mark.parametrize("name", ["grey", "colour", "deep", "near", "own"])
 def test_streams_of_format_version_1_decode_and_are_written_alike(name):
-    image, options = stream_cases()[name]
+    grey = data.camera()[100:141, 200:237]
+    image, options = {
+        "grey": (grey, {}),
+        "colour": (data.astronaut()[100:117, 200:220], {}),
+        "deep": (grey * np.uint16(200) + grey[::-1], {}),
+        "near": (grey, {"max_error": 2}),
+        "own": (grey, {"prior": stored()["model"]}),
+    }[name]
     stream = stored()["streams"][name].tobytes()
     decoded = hj.codec.decompress(stream, prior=options.get("prior"))
     assert abs(decoded.astype(int) - image).max() <= options.get("max_error", 0)
     if name == "own":  # The packaged priors may be retrained.
         assert hj.codec.compress(image, **options) == stream
-
-
-def stream_cases(model=None):
-    grey, model = data.camera()[100:141, 200:237], model or stored()["model"]
-    return {
-        "grey": (grey, {}),
-        "colour": (data.astronaut()[100:117, 200:220], {}),
-        "deep": (grey * np.uint16(200) + grey[::-1], {}),
-        "near": (grey, {"max_error": 2}),
-        "own": (grey, {"prior": model}),
-    }

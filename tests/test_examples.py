@@ -1,5 +1,9 @@
 import csv
 import functools
+import os
+import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -27,8 +31,11 @@ def _usual_promotion():
 
 
 def test_a_network_learns_through_the_tree():
-    before, after = convolutional_emission.main(steps=30)
-    assert after < before - 0.1
+    """In a process of its own, since with the tests' quick compiler it would take minutes."""
+    command = [sys.executable, convolutional_emission.__file__]
+    text = subprocess.check_output(command, env=os.environ | {"XLA_FLAGS": ""}, text=True)
+    before, after = map(float, re.findall(r"\d\.\d+", text))
+    assert after < min(before - 0.4, 4.05)
 
 
 def test_the_prior_teaches_an_equinox_network_to_denoise():
@@ -53,7 +60,8 @@ def folder(tmp_path, rng):
     crops = [np.asarray(picture.resize((128, 64))) for picture, *_ in made]
     np.savez(tmp_path / "plates" / "us_crops.npz", images=crops, text=[x[1] for x in made])
     images = rng.normal(100, 9, (12, 96, 96))
-    images[:, 33:39, 58:69] = 20
+    for part in np.s_[33:39, 26:37], np.s_[33:39, 58:69], np.s_[46:58, 46:50], np.s_[68:72, 36:60]:
+        images[:, *part] = 20
     places = {
         "eyes": [[(31, 35), (63, 35)]] * 12,
         "nose": [(48, 55)] * 12,
@@ -83,7 +91,13 @@ def test_an_application_trains_once_and_prints_rows(example, size, folder, capsy
     monkeypatch.setitem(example.SEARCH, "candidates", 32)
     train = functools.partial(example.train, **size, rounds=1, tiles=10, updates=40)
     find = functools.partial(example.find, threshold=-np.inf)
-    hj.io.write(folder / "=1+1.png", data.camera()[:160, 150:400])
+    with np.load(folder / "faces" / "landmarks96.npz") as known:
+        plate = rendering.plate(np.random.default_rng(5), "AB123CD")[0]
+        thing = known["images"][0] if example is faces else np.asarray(plate.reduce(2))
+    clutter = data.camera()[300:460, 200:450]
+    scene, (height, width) = clutter.copy(), thing.shape
+    scene[40 : 40 + height, 50 : 50 + width] = thing
+    hj.io.write(folder / "=1+1.png", scene)
     monkeypatch.chdir(folder)
     arguments = ["--data", ".", "--model", "kept.npz", "=1+1.png"]
     assert finding.main("", "", train, find, example.COLUMNS, arguments) == 0
@@ -93,8 +107,17 @@ def test_an_application_trains_once_and_prints_rows(example, size, folder, capsy
     header, row, *_ = csv.reader(first.splitlines())
     assert header == ["file", "x", "y", "width", "height", *["text"] * (example is plates)]
     assert row[0] == "./=1+1.png"
+    # So little training sets no useful threshold. But the best find must be the thing itself.
+    x, y, wide, tall = map(float, row[1:5])
+    np.testing.assert_allclose(
+        (x + wide / 2, y + tall / 2), (50 + width / 2, 40 + height / 2), atol=width / 4
+    )
+    best = [
+        max(x["log_odds"] for x in find(hj.load("kept.npz"), image)) for image in (scene, clutter)
+    ]
+    assert best[0] > best[1]
     if example is plates:
         narrow = plates.of_format(hj.load("kept.npz"), "LDDL")
-        found = [row["text"] for row in find(narrow, data.camera()[:160, 150:400])]
+        found = [row["text"] for row in find(narrow, scene)]
         assert found
         assert all(text[1:3].isdigit() and text[::3].isalpha() for text in found)

@@ -1,5 +1,6 @@
 from importlib import resources
 
+import numpy as np
 import pytest
 from PIL import Image
 from skimage import data
@@ -22,7 +23,10 @@ def test_is_small_and_codes_a_photograph_well_below_png(key, tmp_path, name, pho
     assert len((resources.files("hipjax") / "priors" / f"{name}.1.npz").read_bytes()) < 10**6
     sample = hj.sample(key, model, image.shape)
     assert_finite(sample)
-    assert 20 < sample.std() < 150  # The wavefront does not run away.
+    assert 40 < sample.std() < 120  # The wavefront does not run away.
+    # The coarsest pixels are independent and the tails heavy, so 1% to 7% lie further out.
+    assert np.mean((sample > -64) & (sample < 320)) > 0.93
+    assert np.mean((sample > -128) & (sample < 384)) > 0.98
 
 
 def test_all_priors_together_are_small():

@@ -28,7 +28,7 @@ def test_from_scribbles_through_the_command(hipjax):
     fill(Path(), [MOSAIC, strokes], ["m.png", "s.png"])
     records = json.loads(hipjax("segment", "m.png", "--scribbles", "s.png", "-o", "o", "--json")[1])
     assert [r["class"] for r in records] == ["0 0 255", "255 0 0"]
-    assert (hj.io.read("o/m.png.labels.png") == TRUTH).mean() > 0.9
+    assert (hj.io.read("o/m.png.labels.png") == TRUTH).mean() > 0.95
     assert "choose one" in hipjax("segment", "m.png", "-o", "o")[2]
 
 

@@ -18,8 +18,8 @@ def random_views(rng, frame):
         frame,
         units,
         3 * made.means,
-        made.log_spread,
-        made.detail_log_spread,
+        made.log_std,
+        made.detail_log_std,
         jnp.array([1.0, 0, 1]),
     )
 
@@ -42,14 +42,12 @@ def reference(model, image):
         a, b, c, d = x[:, ::2, ::2], x[:, ::2, 1::2], x[:, 1::2, ::2], x[:, 1::2, 1::2]
         details = np.stack([(b - a + d - c) / 2, (c + d - a - b) / 2, a - b - c + d])
         details /= detail_unit[:, None, None]
-        spread = np.exp(model.detail_log_spread[view]).repeat(2, 2).repeat(2, 3)
-        term = stats.norm.logpdf(np.arcsinh(details), 0, spread[..., : height // 2, : width // 2])
+        std = np.exp(model.detail_log_std[view]).repeat(2, 2).repeat(2, 3)
+        term = stats.norm.logpdf(np.arcsinh(details), 0, std[..., : height // 2, : width // 2])
         term = (term - np.log(np.hypot(details, 1) * detail_unit[:, None, None])).sum()
         terms.append(
             term
-            + stats.norm.logpdf(
-                (a + b + c + d) / 4, model.means[view], np.exp(model.log_spread)
-            ).sum()
+            + stats.norm.logpdf((a + b + c + d) / 4, model.means[view], np.exp(model.log_std)).sum()
         )
     return rest + special.logsumexp(terms) - np.log(len(terms))
 

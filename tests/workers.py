@@ -12,7 +12,7 @@ from skimage import data
 
 import hipjax as hj
 from examples import distributed
-from hipjax.hip import tiling
+from hipjax.data import buckets
 from tests.helpers import assert_close
 
 CONFIG = hj.Config.paper(levels=2, labels=3)
@@ -35,11 +35,11 @@ def devices():
     floats, automatic = np.float32(images[:6]), mesh.update(axis_types=(AxisType.Auto,) * 2)
     for own in (mesh, automatic):
         with jax.set_mesh(own):
-            spread = jax.device_put(floats, NamedSharding(own, PartitionSpec("any")))
-            found = jax.device_get(jax.jit(gradient, static_argnums=1)(spread, own))
+            std = jax.device_put(floats, NamedSharding(own, PartitionSpec("any")))
+            found = jax.device_get(jax.jit(gradient, static_argnums=1)(std, own))
         assert_close(found, gradient(floats), 1e-4)
     whole = hj.log_prob(model, scene := data.camera()[:100, :150])
-    tiling.HUGE, tiling.SIDE = 1000, 64
+    buckets.SIDE = 64
     assert_close(hj.log_prob(model, scene, mesh=mesh), whole, 1e-5)
 
 

@@ -6,20 +6,17 @@ cues are the surprise of small windows under one Gaussian, which has no such exc
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from hipjax import lifting
-from hipjax.batch import Batch, flatten, observed
-from hipjax.filtering import blur
-from hipjax.hip import context
-from hipjax.hip.analysis import analyse, with_edges
-from hipjax.hip.density import site_log_prob
+from hipjax._core.filtering import blur
+from hipjax._core.numerics import ceil_div, contract, divide, mean, pad_to
+from hipjax._core.poses import downconvert
+from hipjax.data.batch import Planes
+from hipjax.hip import context, inference
+from hipjax.hip.analysis import with_edges
 from hipjax.hip.model import Model
-from hipjax.numerics import ceil_div, contract, divide, mean, pad_to
-from hipjax.poses import downconvert
+from hipjax.pyramid import lifting
 
 CELL = 4
 STEPS, REACH = (1, 3, 8), 2
@@ -46,12 +43,9 @@ class Cues(NamedTuple):
     extent: Array
 
 
-@jax.jit
-def measure(model: Model, batch: Batch) -> Cues:
-    """For a checked batch on one leading axis."""
-    flat, _ = flatten(batch, model.config.channels)
-    count, _, *size = flat.images.shape
-    grid = tuple(ceil_div(n, CELL) for n in size)
+def measure(model: Model, planes: Planes) -> Cues:
+    model, analysis = inference.analysed(model, planes)
+    grid = tuple(ceil_div(n, CELL) for n in planes.pixels.shape[2:])
 
     def on_grid(x: Array, side: int) -> Array:
         """From a map with a value for each `side` pixels."""
@@ -65,24 +59,20 @@ def measure(model: Model, batch: Batch) -> Cues:
         )
 
     levels, totals, covered = [], [], []
-    sites = site_log_prob(model, batch.images, sizes=batch.sizes, missing=batch.missing)
-    for number, (terms, level) in enumerate(zip(sites, analyse(model, flat).levels, strict=True)):
-        is_data = level.present.all(1, keepdims=True).astype(terms.dtype)
+    for number, terms in enumerate(inference.site_terms(model, analysis)):
+        is_data = analysis.whole(number)[:, None].astype(terms.dtype)
         surprise = -terms.reshape(is_data.shape) / (3 * model.channels)
         totals.append(total := average(surprise, is_data))
-        covered.append(average(is_data, level.real.astype(terms.dtype)))
+        covered.append(average(is_data, analysis.real(number)[:, None].astype(terms.dtype)))
         levels.append(on_grid(is_data * jnp.arcsinh(surprise - total), 2 ** (number + 1)))
 
-    seen = observed(flat)[:, None].astype(model.dtype)
-    centred = seen * (flat.images.astype(model.dtype) - model.offset[None, :, None, None])
+    seen = planes.observed[:, None].astype(model.dtype)
+    centred = seen * (planes.pixels.astype(model.dtype) - model.offset[None, :, None, None])
     own, counted = average(centred, seen), on_grid(seen, 1)
     gain = abs(own + model.offset[None, :, None, None]) + abs(model.scale)[None, :, None, None]
     shades = divide(on_grid(seen * (centred - own) / gain, 1), counted)
     shades = jnp.where(counted > 0, shades, smoothed(shades, counted, 3))
-    sizes = (
-        jnp.broadcast_to(np.array(size, np.int32), (count, 2)) if flat.sizes is None else flat.sizes
-    )
-    extent = ceil_div(sizes, CELL)
+    extent = ceil_div(analysis.extent, CELL)
     for axis in (0, 1):
         shades = lifting.extend(shades, extent[:, axis, None, None, None], 0, 0, axis + 2)
     means, shares = (jnp.concatenate(x, 1)[..., 0, 0] for x in (totals, covered))
@@ -107,6 +97,6 @@ def maps(cues: Cues, whitening: Array) -> Array:
     return jnp.concatenate([jnp.log(distances + 0.01), smoothed(cues.levels, cues.counted, 2)], 1)
 
 
-def smoothed(planes: Array, counted: Array, spread: float) -> Array:
+def smoothed(planes: Array, counted: Array, sigma: float) -> Array:
     """A blur of the cells that count. None beyond the edge does, so padding changes nothing."""
-    return divide(blur(planes * counted, spread, "fill"), blur(counted, spread, "fill"))
+    return divide(blur(planes * counted, sigma, "fill"), blur(counted, sigma, "fill"))

@@ -2,7 +2,7 @@
 
 from hipjax.classify.classifier import (
     Classifier,
-    Verdict,
+    Prediction,
     class_log_prob,
     density,
     evidence,
@@ -14,9 +14,12 @@ from hipjax.classify.classifier import (
 from hipjax.classify.detection import Detections, detect
 from hipjax.classify.training import calibrate, fit
 
+Verdict = Prediction  # Its released name.
+
 __all__ = [
     "Classifier",
     "Detections",
+    "Prediction",
     "Verdict",
     "calibrate",
     "class_log_prob",

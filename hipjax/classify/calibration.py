@@ -1,11 +1,22 @@
 """From log-densities to probabilities and memberships that hold on images not trained on."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
+
+from hipjax._core.aliases import renamed
+from hipjax._core.compiling import program
+from hipjax._core.numerics import divide
+from hipjax._core.printing import concise
+from hipjax.data.inputs import AnyArray
+from hipjax.hip.model import Model
+from hipjax.train.loop import Phase
+from hipjax.views.model import Views
 
 ORDINARY = 1.5
 
@@ -20,10 +31,10 @@ class Measured(NamedTuple):
             image, whose density a texture with calm parts finds quite usual. 0 for objects.
     """
 
-    log_probs: Any
-    background: Any
-    values: Any
-    roughness: Any
+    log_probs: AnyArray
+    background: AnyArray
+    values: AnyArray
+    roughness: AnyArray
 
 
 class HeldOut(NamedTuple):
@@ -39,57 +50,76 @@ class Fitted(NamedTuple):
     Attributes:
         least: the lowest temperature to allow.
         ordinary: see `Calibration`.
-        boldness: how far, from 0 to 1, to lower the temperature towards the one that would be
+        shrinkage: how far, from 0 to 1, to lower the temperature towards the one that would be
             right if each held-out image had been classified correctly.
     """
 
-    densities: Any
-    background: Any
+    densities: Model | Views
+    background: Model | Views
     bias: np.ndarray
     held_out: HeldOut
     least: float
     ordinary: float
-    boldness: float = 0.0
+    shrinkage: float = 0.0
 
 
+@concise
+@renamed(heat="temperature_slope", usual="mean", spread="std")
 class Calibration(NamedTuple):
     """What was measured on held-out images.
 
     Attributes:
-        heat: an image of `n` values has the temperature `1 + heat * n`. Errors that a model makes
-            about a whole image do not average out, so its evidence should not grow with `n`.
+        temperature_slope: an image of `n` values has the temperature `1 + slope * n`. Errors that a
+            model makes about a whole image do not average out, so its evidence must not grow.
         bias: `[classes]`, added to the log-densities.
-        usual, spread: `[3, classes]`, of each class's own `_statistics`.
-        ordinary: a log-density within this many spreads of the usual is not held to be atypical.
+        mean, std: `[3, classes]`, of each class's own `_statistics`.
+        ordinary: a log-density within this many stds of the mean is not held to be atypical.
         memberships: those of held-out images in their own classes.
     """
 
-    heat: Array
+    temperature_slope: Array
     bias: Array
-    usual: Array
-    spread: Array
+    mean: Array
+    std: Array
     ordinary: Array
     memberships: Array
+
+
+class Plan(NamedTuple):
+    """How to train either kind: the arguments of `train`, and what makes `Fitted` of its result."""
+
+    phases: list[Phase]
+    state: PyTree
+    problem: object
+    finish: Callable[[PyTree], Fitted]
+
+
+def measured(
+    log_probs: Array, values: Array, details: tuple[Array, Array] | None = None
+) -> Measured:
+    """From `[..., classes + 1]`, the background last, and the finest details' sum and count."""
+    roughness = jnp.zeros_like(values) if details is None else jnp.log(divide(*details) + 0.01)
+    return Measured(log_probs[..., :-1], log_probs[..., -1], values, roughness)
 
 
 def logits(calibration: Calibration, measured: Measured) -> Array:
     """The peak is taken off first, since float32 would lose a bias beside it."""
     relative = measured.log_probs - jax.lax.stop_gradient(measured.log_probs).max(-1, keepdims=True)
-    temperature = 1 + calibration.heat * measured.values[..., None]
+    temperature = 1 + calibration.temperature_slope * measured.values[..., None]
     return (relative + jnp.broadcast_to(calibration.bias, relative.shape)) / temperature
 
 
-@jax.jit
+@program()
 def memberships(calibration: Calibration, measured: Measured) -> Array:
     """A high ratio earns little, so that it cannot outweigh atypicality."""
     found = _statistics(measured)
-    usual, spread = (jnp.broadcast_to(x, found.shape) for x in calibration[2:4])
-    own, ratio, roughness = jnp.unstack((found - usual) / spread, axis=-2)
+    mean, std = (jnp.broadcast_to(x, found.shape) for x in (calibration.mean, calibration.std))
+    own, ratio, roughness = jnp.unstack((found - mean) / std, axis=-2)
     atypicality = jnp.maximum(jnp.maximum(abs(own), abs(roughness) - 1) - calibration.ordinary, 0)
     return jnp.where(ratio > 0, jnp.tanh(ratio), ratio) - 2 * atypicality
 
 
-@jax.jit
+@program()
 def _statistics(measured: Measured) -> Array:
     """`[..., 3, classes]`: the log-density for each value, it less its rivals', and roughness."""
     values = jnp.maximum(measured.values, 1)[..., None]
@@ -100,8 +130,8 @@ def _statistics(measured: Measured) -> Array:
 
 
 def calibrated(fitted: Fitted) -> Calibration:
-    *_, bias, held_out, least, ordinary, boldness = fitted
-    measured, labels = jax.device_get(held_out)
+    bias, least, ordinary, shrinkage = fitted.bias, fitted.least, fitted.ordinary, fitted.shrinkage
+    measured, labels = jax.device_get(fitted.held_out)
     rows, values = np.arange(len(labels)), measured.values
     own = np.asarray(_statistics(measured), float)[rows, :, labels].T
     for label in np.unique(labels):  # One badly fitted image must not set its class's range.
@@ -109,24 +139,28 @@ def calibrated(fitted: Fitted) -> Calibration:
         reach = 6 * np.median(abs(mine - middle), 1, keepdims=True)
         own[:, labels == label] = mine.clip(middle - reach, middle + reach)
     members = (labels[:, None] == np.arange(len(bias))).astype(float)
-    usual = (own @ members + 1e-6 * own.mean(1, keepdims=True)) / (members.sum(0) + 1e-6)
-    squares, freedom = (own - usual[:, labels]) ** 2 @ members, (members.sum(0) - 1).clip(0)
-    # Each class's spread leans on all classes', and on what chance alone would give.
+    mean = (own @ members + 1e-6 * own.mean(1, keepdims=True)) / (members.sum(0) + 1e-6)
+    squares, freedom = (own - mean[:, labels]) ** 2 @ members, (members.sum(0) - 1).clip(0)
+    # Each class's std leans on all classes', and on what chance alone would give.
     pooled = (squares.sum(1, keepdims=True) + 0.01) / (freedom.sum() + 1)
-    spread = np.sqrt((squares + 4 * pooled) / (freedom + 4) + 1 / values.mean())
-    # An image helped to set its class's usual values, as a new one will not have.
+    std = np.sqrt((squares + 4 * pooled) / (freedom + 4) + 1 / values.mean())
+    # An image helped to set its class's means, as a new one will not have.
     stretch = np.sqrt((freedom + 2) / np.maximum(freedom, 1))
     scores = measured.log_probs + bias
-    cautious, bold = (_heat(scores, truth, values) for truth in (labels, scores.argmax(1)))
-    heat = max(cautious ** (1 - boldness) * bold**boldness, (least - 1) / values.mean())
-    fields: Any = heat, bias, usual, spread, ordinary, 0
+    cautious, bold = (
+        _temperature_slope(scores, truth, values) for truth in (labels, scores.argmax(1))
+    )
+    temperature_slope = max(
+        cautious ** (1 - shrinkage) * bold**shrinkage, (least - 1) / values.mean()
+    )
+    fields: Any = temperature_slope, bias, mean, std, ordinary, 0
     result = Calibration(*(jax.device_put(np.asarray(x, values.dtype)) for x in fields))
-    strict = result._replace(spread=jax.device_put((spread / stretch).astype(values.dtype)))
+    strict = result._replace(std=jax.device_put((std / stretch).astype(values.dtype)))
     found = np.asarray(memberships(strict, measured))[rows, labels]
     return result._replace(memberships=jax.device_put(found))
 
 
-def _heat(scores: np.ndarray, labels: np.ndarray, values: np.ndarray) -> float:
+def _temperature_slope(scores: np.ndarray, labels: np.ndarray, values: np.ndarray) -> float:
     """The one of least cross-entropy. A perfect record of `N` counts as `N + 1` out of `N + 2`."""
     weights = 1 / np.bincount(labels)[labels]
     scores = scores.astype(float) - scores.max(1, keepdims=True)
@@ -135,8 +169,8 @@ def _heat(scores: np.ndarray, labels: np.ndarray, values: np.ndarray) -> float:
     doubt = 1 / (len(labels) + 2)
     targets = (1 - doubt) * scores[rows, labels] + doubt * rivals.max(1)
 
-    def loss(heat: float) -> float:
-        temperatures = 1 + heat * values
+    def loss(temperature_slope: float) -> float:
+        temperatures = 1 + temperature_slope * values
         totals = np.log(np.exp(scores / temperatures[:, None]).sum(1))
         # One wild image must not flatten all probabilities.
         return float(weights @ np.minimum(totals - targets / temperatures, 12))

@@ -1,4 +1,4 @@
-"""A fitted classifier, and the questions that it answers."""
+"""A fitted classifier, and what it says of images."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -7,22 +7,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.tree_util import Partial
+from jaxtyping import PyTree
 
-from hipjax import thresholds
-from hipjax.batch import Batch, check
-from hipjax.canvases import Canvases
+from hipjax._core import thresholds
+from hipjax._core.aliases import renamed
+from hipjax._core.compiling import concrete
+from hipjax._core.printing import concise
 from hipjax.classify import calibration, objects, textures
 from hipjax.classify.calibration import Calibration, Measured
-from hipjax.collate import per_image
-from hipjax.hip import density as hip
-from hipjax.hip.density import Images
+from hipjax.data import engine
+from hipjax.data.inputs import AnyArray, Field, ImagesLike, namespace, prepare
+from hipjax.data.shapes import check_type
+from hipjax.hip.analysis import halo_of
 from hipjax.hip.model import Model
-from hipjax.numerics import on_host
 from hipjax.views import density as views
 from hipjax.views.model import Views
 
 
+@concise
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Classifier:
@@ -61,46 +64,55 @@ def density(clf: Classifier, label: int) -> Any:
     return jax.tree.map(lambda x: x[label], clf.densities)
 
 
-def class_log_prob(clf: Classifier, images: Images) -> Array:
+def class_log_prob(
+    clf: Classifier, images: ImagesLike, *, sizes: Field = None, missing: Field = None
+) -> Array:
     """`[..., classes]`, log p(image | class).
 
     These are the paper's two criteria: one column, and the difference of two.
     """
-    return measure(clf, images).log_probs
+    return measure(clf, images, sizes, missing)[0].log_probs  # type: ignore[return-value]
 
 
-def log_proba(clf: Classifier, images: Images, priors: ArrayLike | None = None) -> Array:
+def log_proba(
+    clf: Classifier,
+    images: ImagesLike,
+    priors: Field = None,
+    *,
+    sizes: Field = None,
+    missing: Field = None,
+) -> Array:
     """`[..., classes]`, log Pr(class | image): Bayes' rule on calibrated class densities.
 
-    `priors` replaces the classes' probabilities. Textures may be a list of any sizes, or masked.
+    `priors` replaces the classes' probabilities. The other arguments are as for `hipjax.log_prob`,
+    except that objects must have the size of the training images.
     """
-    priors = clf.priors if priors is None else checked_priors(priors, len(clf.priors))
-    return _log_proba(clf.calibration, measure(clf, images), priors)
+    return measure(clf, images, sizes, missing, priors)[1].log_proba
 
 
-def membership(clf: Classifier, images: Images) -> Array:
+def membership(
+    clf: Classifier, images: ImagesLike, *, sizes: Field = None, missing: Field = None
+) -> Array:
     """`[..., classes]`, high where the image is of that class and of no unseen one.
 
     A raw density is highest for plain images. This is the class's log-ratio against its best rival
     and the background, less a penalty if the density is unusually high or low for the class. Both
     are in standard deviations of held-out images, so 0 is typical.
     """
-    return calibration.memberships(clf.calibration, measure(clf, images))
+    return measure(clf, images, sizes, missing)[1].membership
 
 
-def threshold(clf: Classifier, false_rejection: float = 0.05) -> float:
+def threshold(clf: Classifier, false_rejection: float = 0.05) -> float | Array:
     """The membership below which this share of a known class's images fall."""
     if not len(clf.calibration.memberships):
         raise ValueError(
             "clf: with one image a class, it is not known how new ones vary, so none can be "
             "rejected. Train on more, use `classify.calibrate`, or turn rejection off (--reject 0)."
         )
-    return -thresholds.exceeded_at(
-        -np.asarray(clf.calibration.memberships), false_rejection, "false_rejection"
-    )
+    return -thresholds.exceeded_at(-clf.calibration.memberships, false_rejection, "false_rejection")
 
 
-class Verdict(NamedTuple):
+class Prediction(NamedTuple):
     """For each image: the most probable class, or -1 if it is rejected, and all it rests on."""
 
     label: Array
@@ -108,94 +120,86 @@ class Verdict(NamedTuple):
     membership: Array
 
 
+@renamed(canvases=None)
 def predict(
     clf: Classifier,
-    images: Images,
+    images: ImagesLike,
     false_rejection: float | None = None,
     *,
-    canvases: Canvases | None = None,
-) -> Verdict:
-    """Classify; with `false_rejection`, reject images whose membership is below `threshold`.
-
-    `canvases` chooses the shapes that a list of textures is padded to; see `collate`.
-    """
+    sizes: Field = None,
+    missing: Field = None,
+) -> Prediction:
+    """Classify; with `false_rejection`, reject images whose membership is below `threshold`."""
     least = -np.inf if false_rejection is None else threshold(clf, false_rejection)
-    return _verdict(clf.calibration, measure(clf, images, canvases), clf.priors, least)
+    return measure(clf, images, sizes, missing, least=least)[1]
 
 
-def evidence(clf: Classifier, images: ArrayLike) -> Array:
+def evidence(
+    clf: Classifier, images: ImagesLike, *, sizes: Field = None, missing: Field = None
+) -> Array:
     """`[..., H, W, classes]`: what each pixel adds to each class's log-ratio to the background."""
     check_classifier(clf)
-    if isinstance(clf.densities, Views):
-        return _evidence(clf, Batch(views.checked(clf.densities.frame, images)))
-    return _evidence(clf, check(Batch(images), clf.channels))
-
-
-@jax.jit
-def _evidence(clf: Classifier, batch: Batch) -> Array:
-    def one(model: Any) -> Array:
-        if isinstance(model, Views):
-            return views.pixel_log_prob(model, batch.images)
-        return hip.pixel_log_prob(model, batch.images, missing=batch.missing)
-
-    if clf.kind == "objects":
-        maps = jax.lax.map(one, clf.densities) - one(clf.background)[None]
-    else:
-        maps = jax.lax.map(one, _with_background(clf))
-        maps = maps[:-1] - maps[-1:]
-    return jnp.moveaxis(maps, 0, -1)
-
-
-def measure(clf: Classifier, images: Images, canvases: Canvases | None = None) -> Measured:
-    check_classifier(clf)
-    if isinstance(clf.densities, Views):
-        return _of_objects(clf, views.checked(clf.densities.frame, images))
-    return per_image(lambda batch: _of_textures(clf, batch), Batch(images), clf.channels, canvases)
-
-
-@jax.jit
-def _of_objects(clf: Classifier, images: Array) -> Measured:
-    background = jax.tree.map(lambda x: x[None], clf.background)
-    stacks: list[Any] = [clf.densities, background]
-    return objects.measured(stacks[0].frame, views.log_probs(stacks, images))
-
-
-@jax.jit
-def _of_textures(clf: Classifier, batch: Batch) -> Measured:
-    return textures.measured(_with_background(clf), batch)
-
-
-def _with_background(clf: Classifier) -> Any:
-    return jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), clf.densities, clf.background)
-
-
-@jax.jit
-def _log_proba(fitted: Calibration, measured: Measured, priors: Array) -> Array:
-    logits = calibration.logits(fitted, measured)
-    return jax.nn.log_softmax(logits + jnp.broadcast_to(jnp.log(priors), logits.shape))
-
-
-@jax.jit
-def _verdict(fitted: Calibration, measured: Measured, priors: Array, least: float) -> Verdict:
-    log_proba, membership = (
-        _log_proba(fitted, measured, priors),
-        calibration.memberships(fitted, measured),
+    return _apply(
+        clf, (objects if clf.kind == "objects" else textures).evidence, images, sizes, missing
     )
-    label = log_proba.argmax(-1)
-    is_known = jnp.take_along_axis(membership, label[..., None], -1)[..., 0] >= least
-    return Verdict(jnp.where(is_known, label, -1), log_proba, membership)
 
 
-def checked_priors(priors: Any, classes: int) -> Any:
-    if np.shape(priors) != (classes,):
-        raise ValueError(f"priors: expected shape ({classes},), got {np.shape(priors)}")
-    if (known := on_host(priors)) is None:
-        return priors
+def measure(
+    clf: Classifier,
+    images: ImagesLike,
+    sizes: Field,
+    missing: Field,
+    priors: Field = None,
+    least: float | Array = -np.inf,
+) -> tuple[Measured, Prediction]:
+    """All that the public functions give, so that they share one compilation."""
+    check_classifier(clf)
+    own = clf.priors if priors is None else checked_priors(priors, len(clf.priors))
+    finish = Partial(
+        _prediction, clf.calibration._replace(memberships=clf.calibration.ordinary), own, least
+    )
+    function = (objects if clf.kind == "objects" else textures).sums
+    return _apply(clf, function, images, sizes, missing, finish=finish)
+
+
+def checked_priors(priors: Field, classes: int) -> AnyArray:
+    array = namespace(priors).asarray(priors)
+    if array.shape != (classes,):
+        raise ValueError(f"priors: expected shape ({classes},), got {array.shape}")
+    if (known := concrete(array)) is None:
+        return array
     if not (np.all(np.isfinite(known) & (known >= 0)) and known.any()):
         raise ValueError(f"priors: expected finite numbers, none negative, not all 0, got {known}")
     return known / known.sum()
 
 
 def check_classifier(clf: Classifier) -> None:
-    if not isinstance(clf, Classifier):
-        raise TypeError(f"clf: expected a hipjax.classify.Classifier, got {type(clf).__name__}")
+    check_type("clf", clf, Classifier, "hipjax.classify.Classifier")
+
+
+def _apply(
+    clf: Classifier,
+    function: engine.Pure,
+    images: ImagesLike,
+    *fields: Field,
+    finish: Partial | None = None,
+) -> Any:
+    both = clf.densities, clf.background
+    if isinstance(clf.background, Views):
+        prepared = views.prepared(clf.background.frame, images, *fields)
+        return engine.apply(function, both, prepared, "fixed", finish=finish)
+    prepared = prepare(images, clf.channels, *fields)
+    return engine.apply(function, both, prepared, halo_of(clf.background.config), finish=finish)
+
+
+def _prediction(
+    fitted: Calibration, priors: Array, least: Array, sums: PyTree
+) -> tuple[Measured, Prediction]:
+    measured = calibration.measured(*sums)
+    fitted, priors, least = jax.tree.map(
+        lambda x: jnp.asarray(x, measured.values.dtype), (fitted, priors, least)
+    )
+    log_proba = jax.nn.log_softmax(calibration.logits(fitted, measured) + jnp.log(priors)[None])
+    label, membership = log_proba.argmax(-1), calibration.memberships(fitted, measured)
+    is_known = jnp.take_along_axis(membership, label[..., None], -1)[..., 0] >= least
+    return measured, Prediction(jnp.where(is_known, label, -1), log_proba, membership)

@@ -1,16 +1,24 @@
 """Sliding a classifier over a scene."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from hipjax.batch import as_array, grid_shape
-from hipjax.classify.classifier import Classifier, check_classifier, predict
-from hipjax.masks import unmasked
+from hipjax._core.compiling import program
+from hipjax._core.numerics import nms, power_of_two
+from hipjax.classify.classifier import Classifier, check_classifier, measure, threshold
+from hipjax.data import buckets, inputs
+from hipjax.data.inputs import Field, ImageLike, padded
+from hipjax.data.shapes import one_image
 from hipjax.views.model import Views
 
-BATCH = 128
+BATCH, BLOCK = 128, 1024
+"""The windows in one call, and the side of the part of a scene that is on the device at a time."""
 
 
 class Detections(NamedTuple):
@@ -27,18 +35,19 @@ class Detections(NamedTuple):
 
 def detect(
     clf: Classifier,
-    scene: Any,
+    scene: ImageLike,
     *,
     ignore: Sequence[int] = (),
     least_probability: float = 0.5,
     false_rejection: float | None = 0.02,
     size: tuple[int, int] | None = None,
     stride: int | None = None,
-    prepare: Any = None,
+    prepare: Callable[[np.ndarray], np.ndarray] | None = None,
+    missing: Field = None,
 ) -> Detections:
     """Classify each window of `[H, W(, C)]`, and keep the best of those that overlap by half.
 
-    This runs on the host, a batch of windows at a time. Windows with masked pixels are passed over.
+    This cannot be traced. Windows with `missing` or masked pixels are passed over.
 
     Args:
         clf, scene: at the same scale.
@@ -49,46 +58,81 @@ def detect(
         prepare: a function to apply to each window first, such as a `Preparation`.
     """
     check_classifier(clf)
-    pixels = as_array(unmasked(scene))
+    checked = inputs.prepare(scene, clf.channels, missing=missing, name="scene")
+    one_image((part := checked.stacked()).images.shape, clf.channels, "scene")
     if isinstance(clf.densities, Views):
         frame = clf.densities.frame
         size, stride = size or frame.size, stride or (frame.reach + 1) * 2**frame.levels
     height, width = size = size or (64, 64)
-    grid, stride = grid_shape(pixels.shape, clf.channels, "scene"), stride or min(size) // 4
-    if len(grid) != 2 or grid[0] < height or grid[1] < width or stride < 1:
-        raise ValueError(f"scene: expected one image of at least {size}, got {pixels.shape}")
-    tops, lefts = (
-        np.unique([*range(0, n - m, stride), n - m]) for n, m in zip(grid, size, strict=True)
-    )
-    pixels, mask = np.asarray(pixels), np.ma.getmask(scene)
-    corners = [
-        (y, x)
-        for y in tops
-        for x in lefts
-        if not np.any(mask) or not mask[y : y + height, x : x + width].any()
-    ]
-    rows = []
-    for start in range(0, len(corners), BATCH):
-        some = corners[start : start + BATCH]
-        windows = [(prepare or np.asarray)(pixels[y : y + height, x : x + width]) for y, x in some]
-        batch = np.stack(windows + windows[:1] * (BATCH - len(some)))
-        answers = map(np.asarray, predict(clf, batch, false_rejection))
-        for (y, x), label, log_proba, membership in zip(some, *answers, strict=False):
-            if label >= 0 and label not in ignore and np.exp(log_proba[label]) >= least_probability:
-                rows.append((y, x, label, np.exp(log_proba[label]), membership[label]))
+    grid, stride = checked.shapes[0], stride or min(size) // 4
+    if grid[0] < height or grid[1] < width or stride < 1:
+        raise ValueError(f"scene: expected one image of at least {size}, got {part.images.shape}")
+    least = -np.inf if false_rejection is None else threshold(clf, false_rejection)
+    pixels, holes = jax.device_get((part.images, part.missing))
+    corners, answers = [np.zeros((0, 2), int)], []
+    for some, windows in _windows(pixels, holes, size, stride, prepare):
+        corners.append(some)
+        answers.append(measure(clf, windows, None, None, least=least)[1])
+
+    rows = [np.zeros((0, 3))]
+    for some, (label, log_proba, membership) in zip(
+        corners[1:], jax.device_get(answers), strict=True
+    ):
+        at = np.arange(len(some)), label[: len(some)]
+        rows.append(np.column_stack([at[1], np.exp(log_proba[at]), membership[at]]))
+    table = np.column_stack([np.concatenate(corners), np.concatenate(rows)])
+    table = table[~np.isin(table[:, 2], [-1, *ignore]) & (table[:, 3] >= least_probability)]
     # Probabilities saturate, so windows are ranked by membership.
-    table = np.array(sorted(rows, key=lambda row: -row[-1]), float).reshape(-1, 5)
-    top, left, label, probability, membership = table[_apart(table[:, :2], size)].T
-    top, left, label = (x.astype(int) for x in (top, left, label))
+    whole = padded(table, [max(power_of_two(len(table)), 1024)])
+    chosen, ranks = jax.device_get(
+        _apart(whole[:, :2], whole[:, 4], len(table), np.array(size, float))
+    )
+    *places, probability, membership = table[chosen[ranks > -np.inf]].T
+    top, left, label = (x.astype(int) for x in places)
     heights, widths = np.full_like(top, height), np.full_like(top, width)
     return Detections(top, left, heights, widths, label, probability, membership)
 
 
-def _apart(corners: np.ndarray, size: tuple[int, int]) -> list[int]:
-    """The windows that no earlier kept one is within half a window of."""
-    kept, free = [], np.ones(len(corners), bool)
-    for index, corner in enumerate(corners):
-        if free[index]:
-            kept.append(index)
-            free &= (2 * abs(corners - corner) > size).any(1)
-    return kept
+def _windows(
+    pixels: np.ndarray,
+    missing: np.ndarray | None,
+    size: tuple[int, int],
+    stride: int,
+    prepare: Callable[[np.ndarray], np.ndarray] | None,
+) -> Iterator[tuple[np.ndarray, Array | np.ndarray]]:
+    """Corners, and a whole batch that begins with their windows."""
+    lines = [
+        np.unique([*range(0, n - m, stride), n - m])
+        for n, m in zip(pixels.shape, size, strict=False)
+    ]
+    for origin in buckets.corners(pixels.shape[:2], (BLOCK, BLOCK)):
+        own = (x[(x >= n) & (x < n + BLOCK)] - n for x, n in zip(lines, origin, strict=True))
+        at = tuple(slice(n, n + BLOCK + m) for n, m in zip(origin, size, strict=True))
+        corners = np.stack(np.meshgrid(*own, indexing="ij"), -1).reshape(-1, 2)
+        if missing is not None and len(corners):
+            holes = np.lib.stride_tricks.sliding_window_view(missing[at], size)
+            corners = corners[[not holes[y, x].any() for y, x in corners]]
+        block = jax.device_put(padded(pixels[at], [n + BLOCK for n in size]))
+        for first in range(0, len(corners), BATCH):
+            some = corners[first : first + BATCH]
+            if prepare is None:
+                yield some + origin, _cut(size, block, padded(some, [BATCH]))
+            else:
+                windows = [prepare(pixels[at][y : y + size[0], x : x + size[1]]) for y, x in some]
+                yield some + origin, padded(np.stack(windows), [BATCH])
+
+
+@program(0)
+def _cut(size: tuple[int, int], block: Array, corners: Array) -> Array:
+    cut = functools.partial(lax.dynamic_slice, block, slice_sizes=size + block.shape[2:])
+    return jax.vmap(cut)(padded(corners, (len(corners), block.ndim)))
+
+
+@program()
+def _apart(corners: Array, ranks: Array, count: Array, size: Array) -> tuple[Array, Array]:
+    """Of the first `count` windows, those that no better kept one is within half a window of."""
+
+    def near(index: Array) -> Array:
+        return (2 * abs(corners - corners[index][None]) <= size[None].astype(corners.dtype)).all(1)
+
+    return nms(jnp.where(jnp.arange(len(ranks)) < count, ranks, -jnp.inf), near, len(ranks))

@@ -2,25 +2,29 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.tree_util import Partial
+from jaxtyping import PyTree
 
-from hipjax import tiles
-from hipjax.batch import Batch, flatten
-from hipjax.classify.calibration import ORDINARY, Fitted, HeldOut, Measured
-from hipjax.fitting.together import fit_together
-from hipjax.hip import density
-from hipjax.hip.analysis import analyse
+from hipjax._core.compiling import program
+from hipjax.classify.calibration import ORDINARY, Fitted, HeldOut, Measured, Plan, measured
+from hipjax.data import crops, engine
+from hipjax.data.batch import Map, Planes
+from hipjax.data.inputs import prepare
+from hipjax.data.noise import generator
+from hipjax.hip import inference
+from hipjax.hip.analysis import Analysis, halo_of
 from hipjax.hip.config import Config
-from hipjax.hip.model import Model, at_level
-from hipjax.noise import generator
-from hipjax.numerics import divide
+from hipjax.hip.fit.together import fit_together
+from hipjax.hip.model import Model
+from hipjax.train.loop import StepContext
+from hipjax.train.phases import Rounds
 
-JUDGED_VALUES = 2**27
+VALIDATION_VALUES = 2**27
 """The most values that calibration scores, counted once for each class."""
 
 
@@ -29,73 +33,101 @@ def usual_config(pixels: float) -> Config:
 
     Without the second scale, a few held-out images fit so badly that rejection is useless.
     """
-    return Config.paper(tiles.levels_for(pixels, sites=100), labels=4, scales=2)
+    return Config.paper(crops.levels_for(pixels, sites=100), labels=4, scales=2)
 
 
-def fit(
-    key: Array, images: Sequence[Any], labels: np.ndarray, config: Config, progress: bool
-) -> Fitted:
-    """From dequantised images. Each half of a class's tiles is scored by models of the other."""
-    random, side = generator(key), tiles.side_for(images)
-    groups = [
-        [
-            tile
-            for index in np.flatnonzero(labels == label).tolist()
-            for tile in tiles.cut(images[index], side)
-        ]
-        for label in range(labels.max() + 1)
-    ]
-    most = tiles.most(side, config.channels)
-    groups = [
-        tiles.some(random, _at_least_two(group, label), most) for label, group in enumerate(groups)
-    ]
+def plan(
+    key: Array,
+    images: Sequence[np.ndarray],
+    noisy: Sequence[np.ndarray],
+    labels: np.ndarray,
+    config: Config,
+) -> Plan:
+    """Each half of a class's crops is scored by models of the other. Then all of them teach.
+
+    The models learn from the dequantised `noisy` images, and score the images as they are.
+    """
+    random, side, groups = generator(key), crops.side_for(images), []
+    for label in range(labels.max() + 1):
+        members = np.flatnonzero(labels == label).tolist()
+        both = (
+            _at_least_two([x for n in members for x in crops.cut(own[n], side)], label)
+            for own in (noisy, images)
+        )
+        groups.append(
+            crops.some(random, list(zip(*both, strict=True)), crops.most(side, config.channels))
+        )
     count = max(map(len, groups))
-    halves = [
-        [group[: len(group) // 2] for group in groups],
-        [group[len(group) // 2 :] for group in groups],
-    ]
+    halves = [[x[: len(x) // 2] for x in groups], [x[len(x) // 2 :] for x in groups]]
 
-    def trained(groups: list[list[Any]]) -> Model:
-        everything = tiles.some(random, [tile for group in groups for tile in group], count)
-        return fit_together(key, [*groups, everything], config, side, count, progress)
-
-    judges, rows = max(JUDGED_VALUES // (2 * len(groups) ** 2 * side**2), 1), []
-    for seen, unseen in (halves, halves[::-1]):
-        models, unseen = trained(seen), [tiles.some(random, group, judges) for group in unseen]
-        flat = [tile for group in unseen for tile in group]
-        size = len(groups) * min(judges, (count + 1) // 2)
-        batch = tiles.stacked(flat, size, side, images[0], any(map(np.ma.is_masked, images)))
+    def one_round(state: PyTree, context: StepContext) -> tuple[PyTree, float, None]:
+        random, is_last = generator(key, context.number), context.number == 2
+        seen = [[x for x, _ in group] for group in (groups if is_last else halves[context.number])]
+        everything = crops.some(random, [x for group in seen for x in group], count)
+        stack, objective = fit_together(key, [*seen, everything], config, side, count)
+        models = _apart(stack)
+        if is_last:
+            return (models, state[1]), objective, None
+        most = max(VALIDATION_VALUES // (2 * len(groups) ** 2 * side**2), 1)
+        unseen = [crops.some(random, group, most) for group in halves[1 - context.number]]
+        flat = prepare([x for group in unseen for _, x in group], config.channels)
+        found = engine.apply(
+            sums, models, flat, halo_of(config), finish=Partial(_measured), as_numpy=True
+        )
         truth = np.repeat(np.arange(len(groups)), list(map(len, unseen)))
-        found = jax.device_get(measured(models, batch))
-        rows.append(HeldOut(jax.tree.map(operator.itemgetter(slice(len(flat))), found), truth))
-    held_out = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
-    whole = held_out.measured.values >= np.median(held_out.measured.values) / 2
-    models, held_out = trained(groups), jax.tree.map(operator.itemgetter(whole), held_out)
-    densities, background = (jax.tree.map(lambda x, at=at: x[at], models) for at in (slice(-1), -1))
-    densities, background = jax.device_put((densities, background))
-    return Fitted(densities, background, np.zeros(len(groups)), held_out, 1.0, ORDINARY)
+        return (models, [*state[1], (*jax.device_get(found), truth)]), objective, None
+
+    def finish(state: PyTree) -> Fitted:
+        (densities, background), rows = state
+        *fields, truth = map(np.concatenate, zip(*rows, strict=True))
+        held_out = HeldOut(found := Measured(*fields), truth)
+        held_out = jax.tree.map(
+            operator.itemgetter(found.values >= np.median(found.values) / 2), held_out
+        )
+        return Fitted(densities, background, np.zeros(len(groups)), held_out, 1.0, ORDINARY)
+
+    return Plan([Rounds("textures", 3, one_round)], (None, []), None, finish)
 
 
-def _at_least_two(group: list[Any], label: int) -> list[Any]:
+def sums(models: tuple[Model, Model], planes: Planes) -> PyTree:
+    """What `calibration.measured` takes, for the stack of the classes and the background."""
+    stack, analysis = _analysed(models, planes)
+    found = lax.map(lambda model: inference.log_prob_of(model, analysis), stack)
+    reach, (height, width) = stack.neighbours.reach, analysis.grids[0]
+    sizes = abs(analysis.levels[0].details[..., reach : reach + height, reach : reach + width])
+    counted = (analysis.whole(0) & planes.in_core(2)).astype(sizes.dtype)
+    details = (sizes.mean(1) * counted).sum((1, 2)), counted.sum((1, 2))
+    return found.T, analysis.values.sum((1, 2)), details
+
+
+def evidence(models: tuple[Model, Model], planes: Planes) -> Map:
+    stack, analysis = _analysed(models, planes)
+    observed = planes.observed
+    maps = lax.map(lambda x: inference.by_pixel(inference.site_terms(x, analysis), observed), stack)
+    return Map(jnp.moveaxis(maps[:-1] - maps[-1:], 0, -1))
+
+
+def _analysed(models: tuple[Model, Model], planes: Planes) -> tuple[Model, Analysis]:
+    """One stack, with the background last. All share their units, and so one pyramid."""
+    background, analysis = inference.analysed(models[1], planes)
+    return jax.tree.map(
+        lambda a, b: jnp.concatenate([a.astype(b.dtype), b[None]]), models[0], background
+    ), analysis
+
+
+def _measured(found: PyTree) -> Measured:
+    return measured(*found)
+
+
+@program()
+def _apart(models: Model) -> tuple[Model, Model]:
+    return jax.tree.map(lambda x: x[:-1], models), jax.tree.map(lambda x: x[-1], models)
+
+
+def _at_least_two(group: list[np.ndarray], label: int) -> list[np.ndarray]:
     if not group:
         raise ValueError(f"class {label} has no pixels that are not missing")
     if len(group) > 1:
         return group
     halves = np.array_split(group[0], 2)
     return halves if all(map(np.ma.count, halves)) else group * 2
-
-
-@jax.jit
-def measured(models: Model, batch: Batch) -> Measured:
-    """For a checked batch, and a stack of the classes' models and then the background."""
-    found, values = jax.lax.map(lambda model: density.with_values(model, batch), models)
-    background = at_level(models, -1)
-    flat, leading = flatten(batch, background.config.channels)
-    finest = analyse(background, flat).levels[0]
-    reach, (height, width) = background.neighbours.reach, finest.real.shape[2:]
-    sizes = abs(finest.details[..., reach : reach + height, reach : reach + width]).mean(1)
-    counted = finest.present.all(1).astype(sizes.dtype)
-    roughness = jnp.log(divide((sizes * counted).sum((1, 2)), counted.sum((1, 2))) + 0.01)
-    return Measured(
-        jnp.moveaxis(found[:-1], 0, -1), found[-1], values[0], roughness.reshape(leading)
-    )

@@ -2,17 +2,23 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from hipjax.classify import objects, textures
 from hipjax.classify.calibration import ORDINARY, Fitted, HeldOut, calibrated
 from hipjax.classify.classifier import Classifier, checked_priors, measure
-from hipjax.collate import as_singles
+from hipjax.data.dequantising import dequantised
+from hipjax.data.inputs import Field, ImagesLike, prepare_training
+from hipjax.data.noise import generator
+from hipjax.data.tiling import float_type
 from hipjax.hip.config import Config
+from hipjax.train.loop import Callback, History, StepContext, resumed, train
+from hipjax.train.phases import Rounds
 
 CELLS = 8
 LEAST_AGREEMENT = 0.06
@@ -21,15 +27,20 @@ LEAST_AGREEMENT = 0.06
 
 def fit(
     key: Array,
-    images: Any,
-    labels: Any,
+    images: ImagesLike,
+    labels: Field,
     any_orientation: bool = False,
     *,
     kind: Literal["objects", "textures"] | None = None,
     config: Config | None = None,
-    priors: Any = None,
+    priors: Field = None,
     names: Sequence[str] = (),
+    sizes: Field = None,
+    missing: Field = None,
+    start: PyTree = None,
+    history: History | None = None,
     progress: bool = True,
+    callback: Callback | None = None,
 ) -> Classifier:
     """Learn a density for each class, and calibrate them.
 
@@ -44,46 +55,76 @@ def fit(
         config: for textures, that of the HIP models. Giving one chooses textures.
         priors: the classes' probabilities. By default they are equal, whatever the training counts.
         names: of the classes.
-        progress: whether long work shows a bar on standard error.
+        sizes, missing, progress: as in `hipjax.fit`.
+        start, history, callback: the callback gets the state of training and its history after each
+            step. To resume, give those back with the same key and arguments.
     """
-    images, channels = as_singles(key, images, None if config is None else config.channels)
-    labels = _checked_labels(labels, len(images))
-    classes = labels.max() + 1
-    priors = checked_priors(np.ones(classes) if priors is None else priors, classes)
+    prepared = prepare_training(images, None if config is None else config.channels, sizes, missing)
+    singles, truth = prepared.singles(), _checked_labels(labels, len(prepared))
+    classes = truth.max() + 1
+    shares = checked_priors(np.ones(classes) if priors is None else priors, classes)
     if len(names) not in (0, classes):
         raise ValueError(f"names: expected {classes}, got {len(names)}")
     if kind not in ("objects", "textures", None) or (kind == "objects" and config is not None):
         raise ValueError(
             f"kind: expected 'objects' with no config, 'textures' or None, got {kind!r}"
         )
-    sizes = sorted({image.shape[:2] for image in images})
-    are_alike = len(sizes) == 1 and not any(map(np.ma.is_masked, images))
-    if kind is None and config is None and _have_layout(images, labels, any_orientation):
+    if kind is None and config is None and _have_layout(key, singles, truth, any_orientation):
         kind = "objects"
     if kind == "objects":
-        if not are_alike:
+        shapes = sorted({image.shape[:2] for image in singles})
+        if len(shapes) > 1 or any(map(np.ma.is_masked, singles)):
             raise ValueError(
-                f"images: centred objects need one size and no missing pixels, got {sizes[:4]}. "
+                f"images: centred objects need one size and no missing pixels, got {shapes[:4]}. "
                 "Crop them to one size (--crop), or choose kind='textures' (--kind)."
             )
-        fitted = objects.fit(key, np.stack(images), labels, any_orientation, progress)
+        # Views have floors under their deviations, and so no use for dequantising.
+        plan = objects.plan(
+            key, np.stack(singles).astype(float_type(singles[0])), truth, any_orientation
+        )
     else:
+        noisy = dequantised(key, prepared).singles()
         if any_orientation:
-            images, labels = _turned(images), np.repeat(labels, 8)
-        pixels = np.bincount(labels, [np.ma.count(image) / (channels or 1) for image in images])
-        config = (config or textures.usual_config(np.median(pixels))).resolved(channels)
-        fitted = textures.fit(key, images, labels, config, progress)
-    calibration, names = calibrated(fitted), tuple(map(str, names))
-    if kind == "objects" and len(images) == classes:  # No image could be held out.
-        calibration = calibration._replace(memberships=calibration.memberships[:0])
-    return Classifier(*fitted[:2], jax.device_put(priors), calibration, names)
+            singles, noisy, truth = _turned(singles), _turned(noisy), np.repeat(truth, 8)
+        pixels = np.bincount(truth, [np.ma.count(x) / (prepared.channels or 1) for x in singles])
+        config = (config or textures.usual_config(np.median(pixels))).resolved(prepared.channels)
+        plan = textures.plan(key, singles, noisy, truth, config)
+
+    def last_round(state: PyTree, _: StepContext) -> tuple[Classifier, float, None]:
+        calibration = calibrated(fitted := plan.finish(state))
+        if kind == "objects" and len(singles) == classes:  # No image could be held out.
+            calibration = calibration._replace(memberships=calibration.memberships[:0])
+        parts = fitted.densities, fitted.background, jax.device_put(shares), calibration
+        found, own = fitted.held_out.measured.log_probs, fitted.held_out.labels
+        return (
+            Classifier(*parts, tuple(map(str, names))),
+            float(np.mean(np.argmax(found, 1) == own)),
+            None,
+        )
+
+    phases = [*plan.phases, Rounds("calibration", 1, last_round)]
+    state = resumed(start, history, lambda: plan.state)
+    return train(
+        phases, state, plan.problem, history=history, progress=progress, callback=callback
+    )[0]
 
 
-def calibrate(clf: Classifier, images: Any, labels: Any) -> Classifier:
+def calibrate(
+    clf: Classifier,
+    images: ImagesLike,
+    labels: Field,
+    *,
+    sizes: Field = None,
+    missing: Field = None,
+) -> Classifier:
     """Calibrate again, on labelled images that were not trained on and are like those to come."""
-    measured = jax.device_get(measure(clf, images))
+    measured = jax.device_get(measure(clf, images, sizes, missing)[0])
     if measured.values.ndim != 1:
-        raise ValueError(f"images: expected a list or one leading axis, got {np.shape(images)}")
+        raise ValueError(
+            f"images: expected a list or one leading axis, got {measured.values.shape}"
+        )
+    if not (sound := np.isfinite(measured.log_probs).all(1)).all():
+        raise ValueError(f"images: image {sound.argmin()} holds NaN, infinity or huge values")
     labels = _checked_labels(labels, len(measured.values))
     if labels.max() + 1 != len(clf.priors):
         raise ValueError(f"labels: expected all {len(clf.priors)} classes, got {labels.max() + 1}")
@@ -92,7 +133,7 @@ def calibrate(clf: Classifier, images: Any, labels: Any) -> Classifier:
     return dataclasses.replace(clf, calibration=calibrated(fitted))
 
 
-def _checked_labels(labels: Any, count: int) -> np.ndarray:
+def _checked_labels(labels: Field, count: int) -> np.ndarray:
     labels = np.asarray(labels)
     if labels.shape != (count,) or labels.dtype.kind not in "biu":
         raise ValueError(f"labels: expected {count} integers, got {labels.dtype} {labels.shape}")
@@ -108,7 +149,7 @@ def _checked_labels(labels: Any, count: int) -> np.ndarray:
     return labels
 
 
-def _turned(images: list[Any]) -> list[Any]:
+def _turned(images: list[np.ndarray]) -> list[np.ndarray]:
     return [
         np.rot90(side, turns)
         for image in images
@@ -117,12 +158,14 @@ def _turned(images: list[Any]) -> list[Any]:
     ]
 
 
-def _have_layout(images: list[Any], labels: np.ndarray, any_orientation: bool) -> bool:
+def _have_layout(
+    key: Array, images: list[np.ndarray], labels: np.ndarray, any_orientation: bool
+) -> bool:
     """Whether images of a class agree on where they are bright or busy, apart from any shading."""
     usable = [i for i, image in enumerate(images) if min(image.shape[:2]) >= CELLS]
     if len(usable) < len(images):
         return len({image.shape for image in images}) == 1
-    usable = np.random.default_rng(0).permutation(usable)[:1024].tolist()
+    usable = generator(key, 4).permutation(usable)[:1024].tolist()
     maps, labels = np.array([_layout(images[i]) for i in usable]), labels[usable]
     pairs = ~np.eye(len(maps), dtype=bool)
     within = pairs & (labels[:, None] == labels[None])
@@ -138,7 +181,7 @@ def _have_layout(images: list[Any], labels: np.ndarray, any_orientation: bool) -
     )
 
 
-def _layout(image: Any) -> np.ndarray:
+def _layout(image: np.ndarray) -> np.ndarray:
     """Unit vectors `[2, cells]` of brightness and of busyness, with any plane taken out."""
     grey = np.ma.filled(image, np.ma.mean(image)).reshape(*image.shape[:2], -1).mean(-1, float)
     maps = np.stack([grey, np.hypot(*np.gradient(grey))])

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from hipjax.extras import needs
+from hipjax._core.extras import needs
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

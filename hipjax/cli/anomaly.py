@@ -49,21 +49,21 @@ def score(
     quiet: o.Quiet = False,
 ) -> int:
     """Print how unusual each file is, and where most so."""
+    import jax
     import numpy as np
 
-    from hipjax.anomaly.detector import score_maps
-    from hipjax.canvases import ThriftyCanvases
-    from hipjax.masks import holes
+    from hipjax.data.masks import holes
 
-    canvases = ThriftyCanvases()
     runtime.start()
     det, preparation = inputs.load(model_file, hj.anomaly.Detector)
     files = inputs.files_for(preparation, places, bands=det.model.channels, **vars(reading))
-    limit = hj.anomaly.threshold(det, false_alarm)
+    limit = float(hj.anomaly.threshold(det, false_alarm))
     pictures, rows = runtime.Overlays(overlays, files.paths, force), []
     reader = inputs.Reader(files, quiet, inputs.units_check(det.model, preparation, any_units))
     columns = ["file", "frame", "score", "unusual", "x", "y"]
-    for path, frames, maps in reader.answers(lambda images: score_maps(det, images, canvases)):
+    for path, frames, maps in reader.answers(
+        lambda images: jax.device_get(hj.anomaly.score_map(det, images))
+    ):
         for number, (image, scores) in enumerate(zip(frames, maps, strict=True)):
             y, x = divmod(int(np.where(holes(image), -np.inf, scores).argmax()), scores.shape[1])
             if not np.isfinite(peak := float(scores[y, x])):

@@ -23,10 +23,10 @@ def bench(
     """Time a fixed workload, to compare devices. It fails if results disagree with float64."""
     import jax
 
-    from hipjax import benchmark
+    from hipjax.cli import workload
 
     jax.config.update("jax_enable_compilation_cache", False)  # Compile times are to be cold.
-    report = benchmark.run(device, benchmark.SWEEP[:sizes], repeats, progress=not quiet)
+    report = workload.run(device, workload.SWEEP[:sizes], repeats, progress=not quiet)
     if as_json:
         print(json.dumps(report, indent=1))
     else:

@@ -67,9 +67,6 @@ def predict(
     import jax
     import numpy as np
 
-    from hipjax.canvases import ThriftyCanvases
-
-    canvases = ThriftyCanvases()
     if report is not None:
         runtime.check_output(report, force)
     clf, names, files = opened(model_file, places, reading)
@@ -79,19 +76,14 @@ def predict(
     def check(image: Any) -> None:
         check_units(image)
         if isinstance(clf.densities, hj.views.Views):
-            hj.views.density.checked(clf.densities.frame, image)
+            hj.views.density.prepared(clf.densities.frame, image)
 
-    def verdicts(images: list[Any]) -> Any:
-        # Objects go in batches of a power of two, of which there are few to compile.
-        spare = 2 ** (len(images) - 1).bit_length() - len(images) if clf.kind == "objects" else 0
-        found = hj.classify.predict(
-            clf, images + images[:1] * spare, reject or None, canvases=canvases
-        )
-        return zip(*jax.device_get(found), strict=True)
+    def predictions(images: list[Any]) -> Any:
+        return zip(*jax.device_get(hj.classify.predict(clf, images, reject or None)), strict=True)
 
     reader, rows, seen = inputs.Reader(files, quiet, check), [], []
     columns = ["file", "frame", "class", "probability", "membership", "rejected"]
-    for path, frames, answers in reader.answers(verdicts):
+    for path, frames, answers in reader.answers(predictions):
         for number, (label, log_proba, membership) in enumerate(answers):
             if not np.isfinite(membership).all():
                 reader.fail(f"cannot classify {path}: it holds huge values. See --no-data.")

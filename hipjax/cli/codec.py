@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import hipjax as hj
+from hipjax._core.atomic import replacing
+from hipjax._core.limits import MAX_PIXELS
 from hipjax.cli import inputs, runtime, say
 from hipjax.cli import options as o
-from hipjax.limits import MAX_PIXELS
-from hipjax.storage.atomic import replacing
 
 
 def compress(

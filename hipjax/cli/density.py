@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from typer import Option
 
 import hipjax as hj
+from hipjax._core.limits import MAX_PIXELS
 from hipjax.cli import inputs, runtime, say, tables
 from hipjax.cli import options as o
-from hipjax.limits import MAX_PIXELS
 
 
 def score(
@@ -30,7 +30,7 @@ def score(
     """
     import numpy as np
 
-    from hipjax.canvases import ThriftyCanvases
+    from hipjax.data.inputs import prepare
     from hipjax.hip.density import bits_of
 
     key = runtime.start(seed)
@@ -38,11 +38,11 @@ def score(
     files = inputs.files_for(preparation, places, bands=model.channels, **vars(reading))
     reader = inputs.Reader(files, quiet, inputs.units_check(model, preparation, any_units))
 
-    channels, canvases = model.config.channels, ThriftyCanvases()
+    channels = model.config.channels
 
     def bits(images: list[Any]) -> Any:
         images = [image if channels is None else np.ma.atleast_3d(image) for image in images]
-        return bits_of(key, model, hj.Batch(images), canvases=canvases).tolist()
+        return bits_of(key, model, prepare(images, channels)).tolist()
 
     rows = []
     for path, frames, answers in reader.answers(bits):

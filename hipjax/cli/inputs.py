@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import hipjax as hj
+from hipjax._core.limits import MAX_PIXELS
+from hipjax._core.progress import progress_bar
 from hipjax.cli import say
-from hipjax.limits import MAX_PIXELS
-from hipjax.progress import progress_bar
 
 FAR = 30
 """An image whose median is this many typical deviations from the model's mean is suspect."""
@@ -91,11 +91,15 @@ def units_check(
     if any_units or preparation.gain or preparation.dtype not in (None, "float"):
         return lambda _: None
     is_hip = isinstance(density, hj.Model)
-    centre, unit = (density.offset, density.scale) if is_hip else density.units[:2]
+    centre, unit = (
+        (density.offset, density.scale)
+        if is_hip
+        else (density.units.centre, density.units.pixel_unit)
+    )
     return functools.partial(_check_units, float(np.mean(centre)), float(np.max(np.abs(unit))))
 
 
-def _check_units(mean: float, spread: float, image: Any) -> None:
+def _check_units(mean: float, std: float, image: Any) -> None:
     import numpy as np
 
     values = np.ma.compressed(image)
@@ -103,11 +107,11 @@ def _check_units(mean: float, spread: float, image: Any) -> None:
     top = {"uint8": 255, "uint16": 65535}.get(values.dtype.name, math.inf)
     if values.dtype.kind == "f" and 0 <= low < high <= 1:
         top = 1
-    is_too_deep = top == 65535 and 0 < mean + spread < 255 < middle
-    if abs(middle - mean) > FAR * spread or mean > top or spread > top or is_too_deep:
+    is_too_deep = top == 65535 and 0 < mean + std < 255 < middle
+    if abs(middle - mean) > FAR * std or mean > top or std > top or is_too_deep:
         raise ValueError(
             f"its {values.dtype} values, {low:g} to {high:g}, seem to be in other units than the "
-            f"model's, {mean:.3g} +- {spread:.3g}. Convert it (--eight-bit), or use --any-units."
+            f"model's, {mean:.3g} +- {std:.3g}. Convert it (--eight-bit), or use --any-units."
         )
 
 
@@ -133,22 +137,22 @@ class Reader:
                 yield path, frames
 
     def answers(
-        self, question: Callable[[list[Any]], Any]
+        self, function: Callable[[list[Any]], Any]
     ) -> Iterator[tuple[Path, list[Any], Any]]:
-        """Each file with its frames and their answers, asked of many images at a time."""
+        """Each file with its frames and their answers, found for many images at a time."""
         from hipjax.io.folders import in_parts
 
         for part in in_parts(self, lambda item: sum(frame.size for frame in item[1])):
-            answers = iter(question([frame for _, frames in part for frame in frames]))
+            answers = iter(function([frame for _, frames in part for frame in frames]))
             for path, frames in part:
                 yield path, frames, [next(answers) for _ in frames]
 
-    def each(self, question: Callable[[Any], Any]) -> Iterator[tuple[Path, int, Any, Any]]:
-        """Each frame's file, number, image and answer, asked of one image at a time."""
+    def each(self, function: Callable[[Any], Any]) -> Iterator[tuple[Path, int, Any, Any]]:
+        """Each frame's file, number, image and answer, found for one image at a time."""
         for path, frames in self:
             for number, image in enumerate(frames):
                 try:
-                    answer = question(image)
+                    answer = function(image)
                 except ValueError as error:
                     self.fail(f"cannot use {path}: {error}")
                 else:

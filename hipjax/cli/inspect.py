@@ -84,7 +84,7 @@ def _model(model: hj.Model) -> dict[str, Any]:
 
     check_model(model)
     config = model.config
-    is_gated = model.gates is not None and bool(np.any(model.gates.spreads.weight))
+    is_gated = model.gates is not None and bool(np.any(model.gates.stds.weight))
     return {
         "kind": "HIP model",
         "channels": model.channels,

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from hipjax.limits import MAX_PIXELS
+from hipjax._core.limits import MAX_PIXELS
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 import hipjax as hj
+from hipjax._core.limits import MAX_PIXELS
 from hipjax.cli import inputs, runtime, say
 from hipjax.cli import options as o
-from hipjax.limits import MAX_PIXELS
 
 Sigma = Annotated[
     float | None, Option(min=0, help="The noise level, in the file's units. By default, estimated.")
@@ -51,7 +51,7 @@ def inpaint(
     """Fill the pixels that are transparent, hold no data, or are white in a mask."""
     import numpy as np
 
-    from hipjax.masks import holes
+    from hipjax.data.masks import holes
 
     image = _read(file, output, force, reading)
     missing = holes(image)

@@ -43,7 +43,7 @@ def check_output(path: Path, force: bool) -> None:
 
 
 def save_figure(path: Path, figure: Any) -> None:
-    from hipjax.storage.atomic import replacing
+    from hipjax._core.atomic import replacing
 
     with replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:] or "png", dpi=110)

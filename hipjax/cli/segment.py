@@ -82,7 +82,7 @@ def _strokes(picture: Any) -> tuple[Any, list[str]]:
     """Labels and their colours' names. The ground is what is clear, or the commonest colour."""
     import numpy as np
 
-    from hipjax.masks import holes
+    from hipjax.data.masks import holes
 
     pixels = np.ma.atleast_3d(picture)
     drawn = ~holes(pixels)

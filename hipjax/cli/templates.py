@@ -63,10 +63,6 @@ def find(
 ) -> int:
     """Print where the templates are in images, best first. x and y are those of the centre."""
     import jax
-    import numpy as np
-
-    from hipjax.canvases import canvas
-    from hipjax.templates.scanning import find_in_padded
 
     runtime.start()
     mix, preparation = inputs.load(model_file, hj.templates.Mixture)
@@ -76,11 +72,7 @@ def find(
     columns = ["file", "frame", "x", "y", "log_ratio", "template", "scale", "angle"]
     for path, frames in reader:
         for number, image in enumerate(frames):
-            # On a few canvases, so that a new size seldom costs a compilation.
-            margins = [(0, m - n) for m, n in zip(canvas(*image.shape), image.shape, strict=True)]
-            padded = np.pad(np.ma.filled(image, np.ma.median(image)), margins, "edge")
-            allowed = np.pad(~np.ma.getmaskarray(image), margins)
-            found = jax.device_get(find_in_padded(mix, padded.astype(np.float32), allowed, count))
+            found = jax.device_get(hj.templates.find(mix, image, count))
             found = jax.tree.map(lambda x, kept=found.log_ratio > threshold: x[kept], found)
             for y, x, *rest in zip(*(field.tolist() for field in found), strict=True):
                 rows.append((path, number, x, y, *rest))

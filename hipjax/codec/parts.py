@@ -10,7 +10,7 @@ import numpy as np
 from hipjax import priors
 from hipjax.codec import predictor
 from hipjax.codec.symbols import LEAST_BITS, Coder
-from hipjax.codec.walk import Units, walk
+from hipjax.codec.walk import Scaling, walk
 from hipjax.hip.model import Model
 
 MOST_SPAN = 2**16 - 1
@@ -129,15 +129,15 @@ def _halvings(numbers: np.ndarray) -> int:
     return max(min(int(numbers.max()).bit_length() - 8, grain.bit_length() - 2), 0)
 
 
-def _units(head: Head, used: np.ndarray, max_error: int) -> Units:
+def _units(head: Head, used: np.ndarray, max_error: int) -> Scaling:
     count = max(int(used.sum()) - 1, 1)
     if head.halvings == OWN_UNITS:
         step = Fraction((2 * max_error + 1) * max(len(used) - 1, 1), count)
-        return Units(Fraction(head.least), step, step)
+        return Scaling(Fraction(head.least), step, step)
     gain = Fraction(1, 2**head.halvings)
     if 0 <= head.least <= 255 - head.span and count == head.span:
-        return Units(Fraction(head.least), gain, gain)
-    return Units(Fraction(0), Fraction(255, count), gain)
+        return Scaling(Fraction(head.least), gain, gain)
+    return Scaling(Fraction(0), Fraction(255, count), gain)
 
 
 def _stored_type(used: np.ndarray) -> np.dtype:

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hipjax import gates, lifting
 from hipjax.codec import fixed
 from hipjax.codec.fixed import LEAST_LOG, NAT, clamp, look_up
-from hipjax.hip import context
+from hipjax.hip import context, gates
 from hipjax.hip.model import Model, at_level, check_model, log_scales
-from hipjax.pyramid import BANDS
+from hipjax.pyramid import BANDS, lifting
 
 UNIT_BITS = 22
 """A site's vector counts in standardised units over two to this power."""
@@ -37,17 +36,17 @@ class Forecast(NamedTuple):
     """A mixture over one detail, summed up in the units of the site's vector.
 
     Attributes:
-        log_spread: as `fixed.logarithm` gives it.
+        log_std: as `fixed.logarithm` gives it.
         variety: how far that is above the mean of the components' own, so how heavy the tails are.
     """
 
     mean: np.ndarray
-    log_spread: np.ndarray
+    log_std: np.ndarray
     variety: np.ndarray
 
 
-class Level:
-    """One level of a model from `on_host`."""
+class FixedLevel:
+    """One level of a model from `checked_prior`."""
 
     def __init__(self, model: Any, level: int):
         config, channels = model.config, model.channels
@@ -60,17 +59,17 @@ class Level:
 
         self.is_finest = level == 0
 
-        coefficients, log_spread = (x[level, components].swapaxes(0, 1) for x in model.emissions)
+        coefficients, log_std = (x[level, components].swapaxes(0, 1) for x in model.emissions)
         size = coefficients.shape[-1]
         earlier = np.tri(self.details, size, size - self.details - 1)[:, None]
         self.coefficients = np.rint(clamp(coefficients * earlier * 2**14, -(2**18), 2**18)) / 2**14
-        log_spread = clamp(np.rint(log_spread.astype(float) * NAT), LEAST_LOG, -LEAST_LOG)
+        log_std = clamp(np.rint(log_std.astype(float) * NAT), LEAST_LOG, -LEAST_LOG)
         if model.scale_weights is not None:
             scales = _table(model.scale_weights[level, components])
-            log_spread += scales @ np.rint(np.array(log_scales(scales.shape[1])) * NAT) // 2**16
-        self.log_spread = log_spread[..., None] - LEAST_LOG
+            log_std += scales @ np.rint(np.array(log_scales(scales.shape[1])) * NAT) // 2**16
+        self.log_std = log_std[..., None] - LEAST_LOG
 
-        # The heads' rows: labels, components, the components' spreads, and the details'.
+        # The heads' rows: labels, components, the components' stds, and the details'.
         self.ends = np.cumsum([len(labels), len(components), len(components)]).tolist()
         self.network = None
         if model.gates is not None:
@@ -89,29 +88,29 @@ class Level:
             parents: the posterior of the parents' labels.
             coder: takes a detail's number and forecast, and returns its value.
         """
-        labels, components, spreads = self.ends
+        labels, components, stds = self.ends
         if self.network is None:
-            said = np.zeros((spreads + self.details, x.shape[1]))
+            outputs = np.zeros((stds + self.details, x.shape[1]))
         else:
-            said = self.network(x[1 : self.first], x[self.first : -self.details])
-            clamp(said[components:], -gates.MAX_LOG_SPREAD * NAT, gates.MAX_LOG_SPREAD * NAT)
-        prior = _choose(parents, self.transitions, said[:labels])[0]
-        prior, given, odds = _choose(prior, self.mixing, said[labels:components])
-        log_spreads = self.log_spread + said[components:spreads] + said[spreads:, None]
-        widths = look_up(fixed.exponentials(UNIT_BITS), log_spreads) + 1
+            outputs = self.network(x[1 : self.first], x[self.first : -self.details])
+            clamp(outputs[components:], -gates.MAX_LOG_STD * NAT, gates.MAX_LOG_STD * NAT)
+        prior = _choose(parents, self.transitions, outputs[:labels])[0]
+        prior, given, odds = _choose(prior, self.mixing, outputs[labels:components])
+        log_stds = self.log_std + outputs[components:stds] + outputs[stds:, None]
+        widths = look_up(fixed.exponentials(UNIT_BITS), log_stds) + 1
 
         weights, cost = prior, np.zeros_like(prior)
-        for detail, (log_spread, width) in enumerate(zip(log_spreads, widths, strict=True)):
+        for detail, (log_std, width) in enumerate(zip(log_stds, widths, strict=True)):
             means = clamp(np.floor(self.coefficients[detail] @ x), -LARGEST, LARGEST)
             total = weights.sum(0)
             mean = np.floor(_dot(weights, means) / total)
-            spread = _dot(weights, np.maximum(width, abs(means - mean))) / total
-            own = fixed.logarithm(np.floor(spread), UNIT_BITS)
-            variety = own - np.floor(_dot(weights, log_spread) / total)
+            std = _dot(weights, np.maximum(width, abs(means - mean))) / total
+            own = fixed.logarithm(np.floor(std), UNIT_BITS)
+            variety = own - np.floor(_dot(weights, log_std) / total)
             x[detail - self.details] = value = coder(detail, Forecast(mean, own, variety))
             if self.is_finest and detail == self.details - 1:
                 return prior[:0]
-            cost += log_spread
+            cost += log_std
             cost += look_up(_HALF_SQUARES, abs(means - value) * _DISTANCE_STEPS / width)
             likelihood = look_up(fixed.decays(_WEIGHT_BITS), cost - cost.min(0))
             weights = prior * likelihood
@@ -125,8 +124,8 @@ class _Network:
     def __init__(self, own: Any, labels: Any, components: Any, groups: Any):
         self.whitening = fixed.significant(own.whitening, 17) / 2 ** (UNIT_BITS - 12)
         self.hidden = [_layer(weight, bias) for weight, bias in own.hidden]
-        silent = jax.tree.map(np.zeros_like, own.spreads)
-        heads = own.labels, own.components or silent, own.spreads, own.details
+        silent = jax.tree.map(np.zeros_like, own.stds)
+        heads = own.labels, own.components or silent, own.stds, own.details
         rows = labels, components, components, groups
         weight, bias, slope = (
             np.concatenate([part[chosen] for part, chosen in zip(parts, rows, strict=True)])
@@ -180,7 +179,7 @@ def _labels(model: Model, level: int) -> np.ndarray:
     return np.arange(model.config.label_counts[level])
 
 
-def on_host(prior: Model) -> Model:
+def checked_prior(prior: Model) -> Model:
     """A model that the codec can use, in float32 NumPy arrays, as any machine would load it."""
     check_model(prior, "prior")
     config = prior.config
@@ -195,11 +194,19 @@ def on_host(prior: Model) -> Model:
 
 
 def identity(prior: Model) -> bytes:
-    """Eight bytes that depend on all that the codec reads of a model from `on_host`."""
+    """Eight bytes that depend on all that the codec reads of a model from `checked_prior`."""
     config = prior.config
     digest = hashlib.sha256(bytes([config.levels, config.radius, config.neighbours or 0]))
-    parts = prior.offset, prior.scale, prior.emissions, prior.transitions, prior.mixing
-    parts_too = prior.scale_weights, prior.gates, prior.active, np.array(config.label_counts)
-    for leaf in jax.tree.leaves((parts, parts_too)):
-        digest.update(leaf.astype("<f4").tobytes())
+    # Streams name their prior by this, so these arrays and their order can never change.
+    parts = [prior.offset, prior.scale, prior.emissions.coefficients, prior.emissions.log_std]
+    parts_too = [prior.transitions, prior.mixing, prior.scale_weights]
+    if (own := prior.gates) is not None:
+        parts_too += [
+            own.whitening,
+            *(x for layer in own.hidden for x in (layer.weight, layer.bias)),
+        ]
+        heads = filter(None, (own.labels, own.components, own.stds, own.details))
+        parts_too += [x for head in heads for x in (head.weight, head.bias, head.slope)]
+    for part in (*parts, *parts_too, prior.active, config.label_counts):
+        digest.update(b"" if part is None else np.asarray(part, "<f4").tobytes())
     return digest.digest()[:8]

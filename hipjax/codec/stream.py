@@ -3,14 +3,16 @@
 import numbers
 import struct
 import zlib
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from hipjax.batch import as_picture, is_integer
+from hipjax._core.limits import MAX_PIXELS, refuse_huge
+from hipjax._core.numerics import is_integer
 from hipjax.codec import parts, predictor
+from hipjax.data.inputs import ImageLike, as_array
+from hipjax.data.shapes import channels_of_one
 from hipjax.hip.model import Model
-from hipjax.limits import MAX_PIXELS, refuse_huge
 
 MAGIC, FORMAT_VERSION = b"HIPZ", 1
 
@@ -21,7 +23,11 @@ _DAMAGE = (ValueError, TypeError, AssertionError, OverflowError, struct.error, z
 
 
 def compress(
-    image: Any, *, prior: Model | None = None, max_error: int = 0, max_pixels: int = MAX_PIXELS
+    image: ImageLike,
+    *,
+    prior: Model | None = None,
+    max_error: int = 0,
+    max_pixels: int = MAX_PIXELS,
 ) -> bytes:
     """The bytes from which `decompress` gives back the image, on any machine.
 
@@ -32,7 +38,8 @@ def compress(
         max_error: how far any value may be off. 0 is lossless.
         max_pixels: a larger image is refused, as `decompress` would refuse it.
     """
-    image = as_picture(image, for_jax=False)
+    image = np.asarray(as_array(image, "image", for_jax=False))
+    channels_of_one(image.shape, channel_axis=True)
     if not is_integer(image):
         raise TypeError(f"image: expected integers, got {image.dtype}. Round it first.")
     if not isinstance(max_error, numbers.Integral) or not 0 <= max_error < 2**16:
@@ -40,7 +47,7 @@ def compress(
     refuse_huge(image.shape, max_pixels)
     planes = np.moveaxis(np.atleast_3d(np.asarray(image)), -1, 0)
     planes = planes.view(np.uint8) if planes.dtype == bool else planes
-    prior = None if prior is None else predictor.on_host(prior)
+    prior = None if prior is None else predictor.checked_prior(prior)
     if len(planes) >= 2**16 or (prior is not None and prior.channels not in (1, len(planes))):
         expected = "under 65536" if prior is None else f"the prior's {prior.channels}"
         raise ValueError(f"image: expected {expected} channels, got shape {image.shape}")
@@ -63,7 +70,7 @@ def decompress(
     """
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"data: expected bytes, got {type(data).__name__}")
-    view, prior = memoryview(bytes(data)), None if prior is None else predictor.on_host(prior)
+    view, prior = memoryview(bytes(data)), None if prior is None else predictor.checked_prior(prior)
     if view[:4] != MAGIC:
         raise ValueError("this is not a hipjax stream: it does not start with HIPZ")
     if len(view) > 4 and view[4] != FORMAT_VERSION:
@@ -95,7 +102,7 @@ def decompress(
     return image if channels else image[..., 0]
 
 
-def _checksum(groups: Any) -> int:
+def _checksum(groups: Sequence[np.ndarray]) -> int:
     checksum = 0
     for plane in (plane for group in groups for plane in group):
         checksum = zlib.crc32(plane.astype(plane.dtype.newbyteorder("<")).tobytes(), checksum)

@@ -1,7 +1,7 @@
 """From a forecast to bits, with tables that learn how this image's errors are really spread.
 
-An error is folded to a natural number: 0, +1, -1, +2, and so on. Its low bits, where the spread is
-wide, are written as they are, and the rest names a token. Spread, tail weight and the fraction of
+An error is folded to a natural number: 0, +1, -1, +2, and so on. Its low bits, where the std is
+wide, are written as they are, and the rest names a token. Std, tail weight and the fraction of
 the mean choose a row of token counts.
 """
 
@@ -9,9 +9,9 @@ import functools
 
 import numpy as np
 
+from hipjax._core.extras import needs
 from hipjax.codec import fixed
 from hipjax.codec.fixed import LEAST_LOG, NAT
-from hipjax.extras import needs
 
 with needs("codec"):
     from constriction import stream
@@ -26,13 +26,13 @@ LEAST_BITS = 0.01
 _EXTRA = np.array([0] * 16 + [1] * 4 + [2] * 2 + [3] * 4 + list(range(6, 21)))
 _STARTS = np.cumsum(2**_EXTRA) - 2**_EXTRA
 _LARGEST_ERROR = 2**19
-_SPREAD_STEP, _NARROWEST, _SPREADS = 10, -2 * NAT, 84
+_STD_STEP, _NARROWEST, _STDS = 10, -2 * NAT, 84
 _VARIETY = np.repeat([0, 1, 2], [4, 6, 1])
 _TAIL_POWERS = (8, 5, 3)
-_ROWS = np.arange(_SPREADS).repeat(_SPREAD_STEP) * len(_TAIL_POWERS)
-# Errors count as positive towards the mean. How far off it lies matters at narrow spreads only.
+_ROWS = np.arange(_STDS).repeat(_STD_STEP) * len(_TAIL_POWERS)
+# Errors count as positive towards the mean. How far off it lies matters at narrow stds only.
 _SIGNS = np.where(np.arange(FRACTIONS) < FRACTIONS // 2, -1, 1)
-_LEANS = 4 * np.arange(_SPREADS * len(_TAIL_POWERS))[:, None].repeat(FRACTIONS, 1)
+_LEANS = 4 * np.arange(_STDS * len(_TAIL_POWERS))[:, None].repeat(FRACTIONS, 1)
 _LEANS[: 18 * len(_TAIL_POWERS)] += abs(2 * np.arange(FRACTIONS) + 1 - FRACTIONS) // 2
 _PRIOR_COUNT, _COUNT, _REFRESH = 512, 2**12, 2048
 # constriction scales a table to this total and adds one to each entry. Given it, nothing rounds.
@@ -54,7 +54,7 @@ class Coder:
         self._waiting = 0
 
     def code(
-        self, values: np.ndarray, mean: np.ndarray, log_spread: np.ndarray, variety: np.ndarray
+        self, values: np.ndarray, mean: np.ndarray, log_std: np.ndarray, variety: np.ndarray
     ) -> np.ndarray:
         """The values, as given or as read.
 
@@ -62,7 +62,7 @@ class Coder:
         """
         whole, fraction = np.divmod(mean.astype(np.intp) + FRACTIONS // 2, FRACTIONS)
         sign = _SIGNS[fraction]
-        row = fixed.look_up(_ROWS, log_spread - _NARROWEST) + fixed.look_up(_VARIETY, variety)
+        row = fixed.look_up(_ROWS, log_std - _NARROWEST) + fixed.look_up(_VARIETY, variety)
         row = _LEANS[row, fraction]
         tables, shift = self._tables[row], self._shifts[row]
         if self._decoder is None:
@@ -118,14 +118,14 @@ def _normalised(counts: np.ndarray) -> np.ndarray:
 @functools.cache
 def _start() -> tuple[np.ndarray, np.ndarray]:
     """Each row's first counts, from a Student's t law, and how many low bits it leaves raw."""
-    step, tail, lean = np.indices((_SPREADS, len(_TAIL_POWERS), 4)).reshape(3, -1, 1)
-    logs = step * _SPREAD_STEP + _SPREAD_STEP // 2 + _NARROWEST
+    step, tail, lean = np.indices((_STDS, len(_TAIL_POWERS), 4)).reshape(3, -1, 1)
+    logs = step * _STD_STEP + _STD_STEP // 2 + _NARROWEST
     # The table ends at four nats, so ten are taken off and put back as a factor of 22026.
-    spread = fixed.exponentials(30)[logs - 10 * NAT - LEAST_LOG].astype(np.int64) * 22026 >> 22
-    shifts = (3 * 256 << np.arange(20)).searchsorted(spread, "right")
+    std = fixed.exponentials(30)[logs - 10 * NAT - LEAST_LOG].astype(np.int64) * 22026 >> 22
+    shifts = (3 * 256 << np.arange(20)).searchsorted(std, "right")
     number = (_STARTS << shifts) + ((1 << (_EXTRA + shifts)) - 1) // 2
     error = ((number + 1) >> 1) * np.where(number & 1, 256, -256)
-    z = np.minimum(abs(error - (2 * lean + 1) * 128 // FRACTIONS) * 256 // spread, 2**19)
+    z = np.minimum(abs(error - (2 * lean + 1) * 128 // FRACTIONS) * 256 // std, 2**19)
     power = np.array(_TAIL_POWERS)[tail]
     width, density = (2 * power - 2) * 256**2, np.full(z.shape, 2**40)
     for taken in range(max(_TAIL_POWERS)):

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hipjax._core.numerics import ceil_div
 from hipjax.codec import fixed
 from hipjax.codec.fixed import NAT
-from hipjax.codec.predictor import CERTAIN, LARGEST, UNIT_BITS, Forecast, Level
+from hipjax.codec.predictor import CERTAIN, LARGEST, UNIT_BITS, FixedLevel, Forecast
 from hipjax.codec.symbols import FRACTIONS, Coder
 from hipjax.hip import context
 from hipjax.hip.model import Model
-from hipjax.numerics import ceil_div
 from hipjax.pyramid import BANDS, level_shape
 
 MOST_SITES = 1024
 """At once, so that the arrays stay in cache."""
 
 
-class Units(NamedTuple):
+class Scaling(NamedTuple):
     """A coded integer `n` in the prior's units: `zero + step * n`, or as a detail `gain * n`."""
 
     zero: Fraction
@@ -31,12 +31,15 @@ class Units(NamedTuple):
 def walk(
     coder: Coder,
     prior: Model,
-    units: Units,
+    units: Scaling,
     shape: tuple[int, int],
     planes: np.ndarray | None,
 ) -> np.ndarray:
     """Write the integers `planes`, `[channels, *shape]`, or with None read them."""
-    levels, reading = [Level(prior, n) for n in range(prior.config.levels)], _reading(prior, units)
+    levels, reading = (
+        [FixedLevel(prior, n) for n in range(prior.config.levels)],
+        _reading(prior, units),
+    )
     given: list[np.ndarray | None] = [None] * len(levels)
     if planes is not None:
         for level in range(len(levels)):
@@ -54,7 +57,7 @@ def walk(
 
 
 class _Reading(NamedTuple):
-    """`Units` as integers `[channels]` that lead to the units of a site's vector."""
+    """`Scaling` as integers `[channels]` that lead to the units of a site's vector."""
 
     prior: Model
     zero: np.ndarray
@@ -62,7 +65,7 @@ class _Reading(NamedTuple):
     gain: np.ndarray
 
 
-def _reading(prior: Model, units: Units) -> _Reading:
+def _reading(prior: Model, units: Scaling) -> _Reading:
     rows = []
     for offset, scale in zip(prior.offset.tolist(), prior.scale.tolist(), strict=True):
         exact = units.zero - Fraction(offset), units.step, units.gain
@@ -73,14 +76,14 @@ def _reading(prior: Model, units: Units) -> _Reading:
 
 
 def _coarsest(coder: Coder, image: np.ndarray) -> np.ndarray:
-    """Each pixel is predicted by the last, with a spread that follows their differences."""
+    """Each pixel is predicted by the last, with a std that follows their differences."""
     _, height, width = image.shape
     image, nothing, last = image.copy(), np.zeros(len(image)), np.zeros(len(image), int)
     typical = 32 * 256
     for row, column in np.ndindex(height, width):
         here = image[:, row, width - 1 - column if row % 2 else column]
-        log_spread = fixed.logarithm(nothing + typical, 16) - fixed.logarithm(np.array(256), 16)
-        here[:] = coder.code(here, last * FRACTIONS, log_spread, nothing + NAT).clip(0, 2**16)
+        log_std = fixed.logarithm(nothing + typical, 16) - fixed.logarithm(np.array(256), 16)
+        here[:] = coder.code(here, last * FRACTIONS, log_std, nothing + NAT).clip(0, 2**16)
         typical += (256 * int(abs(here - last).max()) - typical) // 8
         last = here
     return image
@@ -88,7 +91,7 @@ def _coarsest(coder: Coder, image: np.ndarray) -> np.ndarray:
 
 def _level(
     coder: Coder,
-    level: Level,
+    level: FixedLevel,
     reading: _Reading,
     coarse: np.ndarray,
     details: np.ndarray | None,
@@ -131,7 +134,7 @@ def _level(
     ) -> np.ndarray:
         gain, shift = own_gains[detail], own_shifts[detail]
         mean = fixed.clamp(np.floor((forecast.mean - shift) * FRACTIONS / gain), -(2**21), 2**21)
-        arguments = [mean, forecast.log_spread - log_gains[detail], forecast.variety]
+        arguments = [mean, forecast.log_std - log_gains[detail], forecast.variety]
         where = some = at + places[detail - count, 0]
         if (kept := present[detail // channels]) is not None:
             some, arguments = where[kept], [x[kept] for x in arguments]

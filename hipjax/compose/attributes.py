@@ -11,12 +11,11 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from hipjax import conditional
+from hipjax._core.numerics import array_module, divide
 from hipjax.conditional import Histogram
-from hipjax.numerics import divide
 
 BINS = 48
 _CHILDREN = {"down": 2, "across": 2, "size": 2, "alignment": 3, "spacing": 3}
@@ -93,7 +92,7 @@ def log_ratio(
 
 def union(boxes: Any) -> Any:
     """The box that holds boxes `[..., 4]`."""
-    xp = jnp if isinstance(boxes[0], Array) else np
+    xp = array_module(boxes[0])
     low = functools.reduce(xp.minimum, (box[..., :2] - box[..., 2:] / 2 for box in boxes))
     high = functools.reduce(xp.maximum, (box[..., :2] + box[..., 2:] / 2 for box in boxes))
     return xp.concatenate([(low + high) / 2, high - low], -1)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
+from hipjax._core.numerics import Either, array_module
 from hipjax.compose import attributes, terminals
 from hipjax.compose.hierarchy import Hierarchy
-from hipjax.compose.viewing import as_grey, atlas_of
+from hipjax.compose.mipmap import as_grey, mipmap_of
+from hipjax.data.inputs import Field, ImageLike
 
 
 class Brick(NamedTuple):
@@ -28,6 +29,15 @@ class Brick(NamedTuple):
     children: tuple["Brick", ...] = ()
     label: str = ""
 
+    @property
+    def name(self) -> tuple[str, tuple[int, int, int]]:
+        """Which brick it is, whatever its state."""
+        return self.part, self.pose
+
+    @property
+    def state(self) -> tuple[int, tuple["Brick", ...]]:
+        return self.alternative, self.children
+
     def walk(self) -> Iterator["Brick"]:
         """Itself and all below it, parents first."""
         yield self
@@ -40,9 +50,9 @@ class Brick(NamedTuple):
         return "".join(brick.label for brick in self.walk())
 
 
-def box_of(hierarchy: Hierarchy, part: str, poses: Any) -> Any:
+def box_of(hierarchy: Hierarchy, part: str, poses: Either) -> Either:
     """A terminal's boxes `[..., 4]` at poses `[..., 3]`."""
-    xp = np if isinstance(poses, np.ndarray) else jnp
+    xp = array_module(poses)
     lattice, terminal = hierarchy.structure.lattice, hierarchy.terminals[part]
     own = [*(lattice.cell * (n % 2 - 1) / 2 for n in terminal.cells), *terminal.extent]
     places, scales = lattice.places(poses), lattice.scales(poses[..., :1])
@@ -81,7 +91,7 @@ def join(
 
 
 def log_prior(
-    hierarchy: Hierarchy, roots: Sequence[Brick], shape: tuple[int, int] | None = None
+    hierarchy: Hierarchy, roots: Sequence[Brick], shape: tuple[int, ...] | None = None
 ) -> float:
     """The log-probability of the interpretation in which these bricks, and all below them, are on.
 
@@ -89,10 +99,10 @@ def log_prior(
     log-odds against the empty interpretation. It is normalised for the backbone, and with
     perturbations as far as `learn`'s samples are right and no child is shared.
     """
-    on = {brick[:2]: brick for root in roots for brick in root.walk()}
-    if any(on[x[:2]][3:5] != x[3:5] for root in roots for x in root.walk()):
+    on = {brick.name: brick for root in roots for brick in root.walk()}
+    if any(on[x.name].state != x.state for root in roots for x in root.walk()):
         raise ValueError("roots: one brick is given twice, with different children")
-    chosen = {child[:2] for brick in on.values() for child in brick.children}
+    chosen = {child.name for brick in on.values() for child in brick.children}
     total = sum(_log_state(hierarchy, brick) for brick in on.values())
     counts = None if shape is None else field(hierarchy, shape)
     for part, (level, *cell) in on:
@@ -110,19 +120,25 @@ def log_prior(
     return float(total)
 
 
-def score(hierarchy: Hierarchy, image: Any, roots: Sequence[Brick]) -> float:
+def score(
+    hierarchy: Hierarchy, image: ImageLike, roots: Sequence[Brick], *, missing: Field = None
+) -> float:
     """The log posterior odds of an interpretation of a grey image against the empty one."""
-    atlas, lattice = atlas_of(image := as_grey(image)), hierarchy.structure.lattice
+    mipmap, lattice = mipmap_of(grey := as_grey(image, missing)), hierarchy.structure.lattice
     total = log_prior(hierarchy, roots)
-    for part, pose in {x[:2] for root in roots for x in root.walk() if not x.children}:
+    for part, pose in {x.name for root in roots for x in root.walk() if not x.children}:
         terminal, corner = hierarchy.terminals[part], np.array([pose], np.int32)
-        seen = terminals.tile_views(terminal, lattice, atlas, corner, (1, 1))  # type: ignore[arg-type]
-        found = terminals.sightings(terminal, lattice, seen, corner, np.array(image.shape), 1)
+        seen = terminals.tile_views(terminal, lattice, mipmap, corner, (1, 1))  # type: ignore[arg-type]
+        found = terminals.candidates_in(
+            terminal, lattice, seen, corner, np.array(grey.shapes[0]), 1
+        )
         total += float(found.log_ratio[0])
     return total
 
 
-def field(hierarchy: Hierarchy, shape: tuple[int, ...], part: str | None = None) -> dict[int, Any]:
+def field(
+    hierarchy: Hierarchy, shape: tuple[int, ...], part: str | None = None
+) -> dict[int, np.ndarray]:
     """The rows and columns on each level at which some terminal, or that one, fits in an image."""
     structure = hierarchy.structure
     own = hierarchy.terminals.values() if part is None else [hierarchy.terminals[part]]
@@ -131,9 +147,9 @@ def field(hierarchy: Hierarchy, shape: tuple[int, ...], part: str | None = None)
     return {n: structure.lattice.counts(shape, n) for n in structure.lattice.levels(low, high)}
 
 
-def offset_of(hierarchy: Hierarchy, pose: Any, beside: Any) -> Any:
+def offset_of(hierarchy: Hierarchy, pose: Either, beside: Either) -> Either:
     """The levels, rows and columns by which poses `[..., 3]` are moved from others."""
-    xp = np if isinstance(pose, np.ndarray) else jnp
+    xp = array_module(pose)
     cells = pose[..., 1:] - hierarchy.structure.lattice.nearest(beside, pose[..., 0])[..., 1:]
     return xp.concatenate([pose[..., :1] - beside[..., :1], cells], -1)
 
@@ -144,7 +160,10 @@ def _log_state(hierarchy: Hierarchy, brick: Brick) -> float:
     if (own := structure.composition(brick.part)) is None:
         return 0.0
     total = float(hierarchy.log_choices(brick.part)[brick.alternative])
-    poses, boxes = ([np.array(x[n]) for x in brick.children] for n in (1, 2))
+    poses, boxes = (
+        [np.array(x.pose) for x in brick.children],
+        [np.array(x.box) for x in brick.children],
+    )
     for slot, child in list(enumerate(own.alternatives[brick.alternative]))[1:]:
         offset = offset_of(hierarchy, poses[slot], poses[:slot][child.beside])
         low, high = structure.offsets(child)

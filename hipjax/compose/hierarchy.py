@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from hipjax._core.printing import concise
 from hipjax.compose import attributes
 from hipjax.compose.attributes import Laws, Perturbation
+from hipjax.compose.mipmap import GRIDS
 from hipjax.compose.terminals import Lattice, Terminal
-from hipjax.compose.viewing import GRIDS
 from hipjax.templates.mixture import Mixture, check_mixture
 
 RATE = 1e-4
@@ -96,13 +97,17 @@ class Structure:
     def offsets(self, child: Child) -> np.ndarray:
         """`[2, 3]`: the least and the most levels, rows and columns that a child is moved by."""
         levels, cell = self.lattice.levels(*child.size), self.lattice.cell
-        cells = [(math.ceil(low / cell), math.floor(high / cell)) for low, high in child[1:3]]
+        cells = [
+            (math.ceil(low / cell), math.floor(high / cell))
+            for low, high in (child.down, child.across)
+        ]
         return np.array([(levels.start, levels.stop - 1), *cells], np.int32).T
 
     def log_poses(self, child: Child) -> float:
         return float(np.log(np.diff(self.offsets(child), axis=0) + 1).sum())
 
 
+@concise
 class Hierarchy(NamedTuple):
     """A prior over interpretations, with its terminals' data models. It is a pytree.
 
@@ -199,7 +204,7 @@ def backbone(hierarchy: Hierarchy) -> Hierarchy:
     )
 
 
-def _terminal(name: str, part: Any) -> Terminal:
+def _terminal(name: str, part: object) -> Terminal:
     part = Terminal(part) if isinstance(part, Mixture) else part
     if not isinstance(part, Terminal):
         raise TypeError(

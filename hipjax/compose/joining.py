@@ -11,7 +11,7 @@ from jax import Array, lax
 from hipjax.compose import attributes
 from hipjax.compose.bricks import box_of, offset_of
 from hipjax.compose.hierarchy import Child, Hierarchy
-from hipjax.compose.terminals import Sightings, best
+from hipjax.compose.terminals import Candidates, best
 
 
 class Nodes(NamedTuple):
@@ -44,7 +44,7 @@ class Trees(NamedTuple):
     nodes: Nodes
 
 
-def objects(hierarchy: Hierarchy, seen: dict[str, Sightings], count: int, paths: int) -> Trees:
+def objects(hierarchy: Hierarchy, seen: dict[str, Candidates], count: int, paths: int) -> Trees:
     """The best `count` trees of all objects, with their roots' rates in their scores."""
     structure, found = hierarchy.structure, dict[str, Trees]()
     for number, part in enumerate(structure.parts):

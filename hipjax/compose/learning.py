@@ -16,57 +16,80 @@ from hipjax.compose.hierarchy import Hierarchy, backbone
 from hipjax.compose.parsing import parse
 from hipjax.compose.sampling import pool_of, pools
 from hipjax.conditional import Histogram
-from hipjax.noise import generator
+from hipjax.data.inputs import ImageLike
+from hipjax.data.noise import generator
+from hipjax.train.loop import Callback, History, StepContext, train
+from hipjax.train.phases import Rounds
 
 STRAYS = 2.0
 """How many imaginary examples follow the backbone, so that nothing it allows is ruled out."""
 
 
 def learn(
-    key: Array, hierarchy: Hierarchy, examples: Sequence[Brick], cycles: int = 3
+    key: Array,
+    hierarchy: Hierarchy,
+    examples: Sequence[Brick],
+    cycles: int = 3,
+    *,
+    history: History | None = None,
+    progress: bool = True,
+    callback: Callback | None = None,
 ) -> Hierarchy:
     """Learn the alternatives' probabilities, and each perturbation's two laws.
 
     The composed law comes from the examples. The null law comes from samples of the backbone.
     Several perturbations disturb each other, so their null laws are then corrected in turn,
     `cycles` times. A composition that no example shows is left as it is.
+
+    Each step learns one composition. To resume, give the hierarchy and the `history` that the
+    `callback` got.
     """
-    random, structure = generator(key), hierarchy.structure
-    hierarchy = jax.tree.map(lambda leaf: leaf, hierarchy)  # With dicts of its own.
-    seen = [brick for root in examples for brick in root.walk()]
-    if not any(brick.children for brick in seen):
+    seen = [brick for root in examples for brick in root.walk() if brick.children]
+    if not (
+        parts := [x for x in hierarchy.structure.parts if any(brick.part == x for brick in seen)]
+    ):
         raise ValueError("examples: expected bricks of compositions, from `join` or a parse")
-    for part in structure.parts:
-        own, mine = structure.composition(part), [x for x in seen if x.part == part]
-        if own is None or not mine:
-            continue
-        chosen = range(len(own.alternatives))
-        sets = [[[x.box for x in b.children] for b in mine if b.alternative == n] for n in chosen]
-        counts = np.array(list(map(len, sets))) + 0.5
-        hierarchy.choices[part] = jnp.asarray(counts / counts.sum())
-        boxes = [np.swapaxes(x, 0, 1) for x in sets if x]
-        some = mine[:: len(mine) // 20 + 1]
-        if 2 * sum(log_prior(hierarchy, [brick]) == -math.inf for brick in some) > len(some):
-            raise ValueError(
-                f"examples: in most of {part!r}, a child is outside its declared range"
-            )
-        hierarchy.laws[part] = backbone(hierarchy).laws[part]
-        below = pools(random, hierarchy)
-        plain = below[part].children
-        laws = [_composed(_values(x, boxes), _values(x, plain)) for x in own.perturbations]
+
+    def one_round(hierarchy: Hierarchy, context: StepContext) -> tuple[Hierarchy, float, None]:
+        mine = [brick for brick in seen if brick.part == parts[context.number]]
+        hierarchy = _learned(generator(key, context.number), hierarchy, mine, cycles)
+        return hierarchy, float(np.median([log_prior(hierarchy, [x]) for x in mine[:9]])), None
+
+    phases = [Rounds("compositions", len(parts), one_round)]
+    return train(phases, hierarchy, history=history, progress=progress, callback=callback)[0]
+
+
+def _learned(
+    random: np.random.Generator, hierarchy: Hierarchy, mine: list[Brick], cycles: int
+) -> Hierarchy:
+    """From the bricks of one composition."""
+    hierarchy, part = jax.tree.map(lambda leaf: leaf, hierarchy), mine[0].part  # Dicts of its own.
+    own = dict(hierarchy.structure.compositions)[part]
+    chosen = range(len(own.alternatives))
+    sets = [[[x.box for x in b.children] for b in mine if b.alternative == n] for n in chosen]
+    counts = np.array(list(map(len, sets))) + 0.5
+    hierarchy.choices[part] = jnp.asarray(counts / counts.sum())
+    boxes = [np.swapaxes(x, 0, 1) for x in sets if x]
+    some = mine[:: len(mine) // 20 + 1]
+    if 2 * sum(log_prior(hierarchy, [brick]) == -math.inf for brick in some) > len(some):
+        raise ValueError(f"examples: in most of {part!r}, a child is outside its declared range")
+    hierarchy.laws[part] = backbone(hierarchy).laws[part]
+    below = pools(random, hierarchy)
+    plain = below[part].children
+    laws = [_composed(_values(x, boxes), _values(x, plain)) for x in own.perturbations]
+    hierarchy.laws[part] = tuple(laws)
+    for number in list(range(len(laws))) * (cycles if len(laws) > 1 else 0):
+        drawn = pool_of(random, hierarchy, part, below).children
+        values = _values(own.perturbations[number], drawn)
+        laws[number] = _corrected(laws[number], values)
         hierarchy.laws[part] = tuple(laws)
-        for number in list(range(len(laws))) * (cycles if len(laws) > 1 else 0):
-            drawn = pool_of(random, hierarchy, part, below).children
-            values = _values(own.perturbations[number], drawn)
-            laws[number] = _corrected(laws[number], values)
-            hierarchy.laws[part] = tuple(laws)
-        excess = pool_of(random, hierarchy, part, below).log_masses - np.log(counts / counts.sum())
-        hierarchy.log_masses[part] += jnp.asarray(excess)
+    excess = pool_of(random, hierarchy, part, below).log_masses - np.log(counts / counts.sum())
+    hierarchy.log_masses[part] += jnp.asarray(excess)
     return hierarchy
 
 
 def calibrate(
-    hierarchy: Hierarchy, backgrounds: Sequence[Any], false_alarms: float, **options: Any
+    hierarchy: Hierarchy, backgrounds: Sequence[ImageLike], false_alarms: float, **options: Any
 ) -> Hierarchy:
     """Move the objects' rates so that `parse` finds this many, on average, in a background."""
     if not 0 < (wanted := false_alarms * len(backgrounds)) < math.inf:

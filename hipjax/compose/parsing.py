@@ -1,22 +1,24 @@
 """Parsing an image into objects."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from hipjax import chunks
-from hipjax.batch import check_counts
+from hipjax._core.compiling import each, program
+from hipjax._core.devices import automatic
+from hipjax._core.numerics import ceil_div, nms
 from hipjax.compose import bricks, joining, terminals
 from hipjax.compose.bricks import Brick
 from hipjax.compose.hierarchy import Focus, Hierarchy
 from hipjax.compose.joining import Nodes, Trees
-from hipjax.compose.terminals import Lattice, Sightings
-from hipjax.compose.viewing import Atlas, as_grey, atlas_of
-from hipjax.numerics import ceil_div, greedy
+from hipjax.compose.mipmap import Mipmap, as_grey, mipmap_of
+from hipjax.compose.terminals import Candidates, Lattice
+from hipjax.data.inputs import Field, ImageLike
+from hipjax.data.shapes import check_counts, check_type
 
 SHARED = 0.25
 """Terminals of two objects may overlap by no more than this, whatever they may within one."""
@@ -39,15 +41,17 @@ class Parse(NamedTuple):
     nodes: Nodes
 
 
+@automatic
 def parse(
     hierarchy: Hierarchy,
-    image: Any,
+    image: ImageLike,
     *,
     count: int = 16,
-    threshold: Any = 0.0,
+    threshold: ArrayLike = 0.0,
     candidates: int = 96,
     paths: int = 2,
     windows: int = 32,
+    missing: Field = None,
 ) -> Parse:
     """Find the objects in a grey image `[H, W]`. This runs under `jit` and `vmap`.
 
@@ -59,21 +63,23 @@ def parse(
         paths: how many ways to lead up to each candidate for a child are kept. With enough of both,
             the search is exhaustive.
         windows: if the hierarchy has a `Focus`, how many places it picks. Each gives one object.
+        missing: booleans `[H, W]`. No terminal is placed where it would read such a pixel.
     """
-    if not isinstance(hierarchy, Hierarchy):
-        raise TypeError(f"hierarchy: expected a Hierarchy, got {type(hierarchy).__name__}")
+    check_type("hierarchy", hierarchy, Hierarchy, "Hierarchy")
     check_counts(count=count, candidates=candidates, paths=paths, windows=windows)
-    atlas, structure = atlas_of(image := as_grey(image)), hierarchy.structure
+    grey, structure = as_grey(image, missing), hierarchy.structure
+    mipmap, shape = mipmap_of(grey), grey.shapes[0]
+    hierarchy = _in_type(mipmap.pixels.dtype, hierarchy)
     if structure.focus is not None:
-        trees = _focused(hierarchy, structure.focus, atlas, image.shape, candidates, paths, windows)
+        trees = _focused(hierarchy, structure.focus, mipmap, shape, candidates, paths, windows)
     else:
         seen = {
             part: terminals.search(
                 own,
                 structure.lattice,
-                atlas,
-                image.shape,
-                _levels(hierarchy, image.shape, part),
+                mipmap,
+                shape,
+                _levels(hierarchy, shape, part),
                 candidates,
             )
             for part, own in hierarchy.terminals.items()
@@ -87,7 +93,7 @@ def objects(hierarchy: Hierarchy, found: Parse) -> list[Brick]:
     if np.ndim(found.found) != 1:
         raise ValueError("expected the parse of one image. Index a batch with jax.tree.map.")
 
-    def built(rows: list[Any]) -> Brick:
+    def built(rows: list[tuple]) -> Brick:
         number, depth, choice, pose, _ = rows.pop(0)
         if (part := hierarchy.structure.parts[number]) in hierarchy.terminals:
             return bricks.at_pose(hierarchy, part, pose, hierarchy.terminals[part].labels[choice])
@@ -101,7 +107,11 @@ def objects(hierarchy: Hierarchy, found: Parse) -> list[Brick]:
     return [built([row for row in rows if row[0] >= 0]) for rows in trees]
 
 
-_objects = jax.jit(joining.objects, static_argnums=(2, 3))
+_objects = program(2, 3)(joining.objects)
+
+
+def _in_type(dtype: np.dtype, hierarchy: Hierarchy) -> Hierarchy:
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype), hierarchy)
 
 
 def _levels(hierarchy: Hierarchy, shape: tuple[int, ...], part: str) -> range:
@@ -112,8 +122,8 @@ def _levels(hierarchy: Hierarchy, shape: tuple[int, ...], part: str) -> range:
 def _focused(
     hierarchy: Hierarchy,
     focus: Focus,
-    atlas: Atlas,
-    shape: tuple[int, int],
+    mipmap: Mipmap,
+    shape: tuple[int, ...],
     candidates: int,
     paths: int,
     windows: int,
@@ -121,37 +131,39 @@ def _focused(
     """The best tree near each of the coarse terminal's best poses."""
     structure, lattice = hierarchy.structure, hierarchy.structure.lattice
     coarse, levels = hierarchy.terminals[focus.terminal], _levels(hierarchy, shape, focus.terminal)
-    peaks = terminals.search(coarse, lattice, atlas, shape, levels[:: focus.skip], 8 * windows)
+    peaks = terminals.search(coarse, lattice, mipmap, shape, levels[:: focus.skip], 8 * windows)
     tile = tuple(2 * ceil_div(int(n), lattice.cell) + 1 for n in focus.reach)
     corners, real = _windows(hierarchy, lattice, peaks, tile, windows)
     wanted = {x.part for _, own in structure.compositions for one in own.alternatives for x in one}
     parts = {k: v for k, v in hierarchy.terminals.items() if k in wanted or k in structure.objects}
 
     def one(corners: Array) -> Trees:
-        seen = {k: terminals.tile_views(v, lattice, atlas, corners, tile) for k, v in parts.items()}
+        seen = {
+            k: terminals.tile_views(v, lattice, mipmap, corners, tile) for k, v in parts.items()
+        }
         return _in_window(hierarchy, seen, corners, np.array(shape), candidates, paths)
 
-    trees = chunks.each(one, corners)
+    trees = each(one, corners)
     return trees._replace(score=jnp.where(real, trees.score, -jnp.inf))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 3, 4))
+@program(1, 3, 4)
 def _windows(
-    hierarchy: Hierarchy, lattice: Lattice, peaks: Sightings, tile: tuple[int, int], count: int
+    hierarchy: Hierarchy, lattice: Lattice, peaks: Candidates, tile: tuple[int, ...], count: int
 ) -> tuple[Array, Array]:
     """The corners `[count, levels, 3]` of tiles around distinct peaks, and which of them exist."""
     focus: Any = hierarchy.structure.focus
     box = bricks.box_of(hierarchy, focus.terminal, peaks.pose)
     near = (abs(box[:, None, :2] - box[None, :, :2]) < 0.3 * box[:, None, 2:]).all(-1)
     near &= abs(peaks.pose[:, :1] - peaks.pose[None, :, 0]) <= focus.skip
-    chosen, ranks = greedy(peaks.rank, near.__getitem__, count)
+    chosen, ranks = nms(peaks.rank, near.__getitem__, count)
     pose = peaks.pose[chosen, None]
     levels = pose[..., 0] + np.array([lattice.levels(*focus.size)], np.int32)
     half = np.array([[[0, tile[0] // 2, tile[1] // 2]]], np.int32)
     return lattice.nearest(pose, levels) - half, ranks > -jnp.inf
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@program(4, 5)
 def _in_window(
     hierarchy: Hierarchy,
     seen: dict[str, Array],
@@ -162,19 +174,19 @@ def _in_window(
 ) -> Trees:
     lattice = hierarchy.structure.lattice
     found = {
-        part: terminals.sightings(hierarchy.terminals[part], lattice, x, corners, shape, count)
+        part: terminals.candidates_in(hierarchy.terminals[part], lattice, x, corners, shape, count)
         for part, x in seen.items()
     }
     return jax.tree.map(lambda x: x[0], joining.objects(hierarchy, found, count, paths))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@program(3)
 def _consistent(hierarchy: Hierarchy, trees: Trees, threshold: Array, count: int) -> Parse:
     """Take the best tree that passes, drop all that share its pixels, and go on."""
     odds = jnp.where(trees.score > -jnp.inf, trees.score - trees.apart, -jnp.inf)
     clashes = joining.clash(hierarchy, trees.nodes, trees.nodes, SHARED)
     passing = jnp.where(odds > threshold, trees.score, -jnp.inf)
-    chosen, scores = greedy(passing, clashes.__getitem__, count)
+    chosen, scores = nms(passing, clashes.__getitem__, count)
     found = scores > -jnp.inf
     order = jnp.argsort(jnp.where(found, -odds[chosen], jnp.inf))
     chosen, found = chosen[order], found[order]

@@ -9,7 +9,7 @@ from jax import Array
 from hipjax.compose import attributes, bricks
 from hipjax.compose.bricks import Brick
 from hipjax.compose.hierarchy import Hierarchy
-from hipjax.noise import generator
+from hipjax.data.noise import generator
 
 PARTICLES = 2**14
 _ORIGIN = np.zeros(3, int)
@@ -47,7 +47,7 @@ def sample(key: Array, hierarchy: Hierarchy, part: str, count: int = 1) -> list[
 
 
 def sample_scenes(
-    key: Array, hierarchy: Hierarchy, shape: tuple[int, int], count: int = 1
+    key: Array, hierarchy: Hierarchy, shape: tuple[int, ...], count: int = 1
 ) -> list[list[Brick]]:
     """Interpretations of an image of `shape`, each as the bricks that came on by themselves."""
     random = generator(key)
@@ -147,11 +147,11 @@ def _shared(roots: list[Brick]) -> list[Brick]:
     seen: dict[tuple, Brick] = {}
 
     def settled(brick: Brick) -> Brick:
-        if brick[:2] not in seen:
+        if brick.name not in seen:
             children = tuple(map(settled, brick.children))
             boxes = [np.array(x.box) for x in children]
             box = tuple(attributes.union(boxes).tolist()) if children else brick.box
-            seen[brick[:2]] = brick._replace(children=children, box=box)
-        return seen[brick[:2]]
+            seen[brick.name] = brick._replace(children=children, box=box)
+        return seen[brick.name]
 
-    return [settled(root) for root in roots if root[:2] not in seen]
+    return [settled(root) for root in roots if root.name not in seen]

@@ -7,16 +7,20 @@ the image's, and rows and columns count cells of the features.
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from hipjax import chunks
-from hipjax.compose.viewing import GRIDS, Atlas, Features, features_of, views
-from hipjax.numerics import ceil_div, pad_to
+from hipjax._core.compiling import loop, program
+from hipjax._core.numerics import Either, array_module, pad_to
+from hipjax._core.printing import concise
+from hipjax.compose.mipmap import GRIDS, FeatureKind, Mipmap, features_of, views
+from hipjax.data import buckets
 from hipjax.templates import mixture
 from hipjax.templates.mixture import Mixture
 
@@ -29,6 +33,7 @@ TILE, TILES_AT_ONCE = (16, 48), 8
     data_fields=["mixture", "clutter", "offset"],
     meta_fields=["features", "box", "overlap", "labels"],
 )
+@concise
 @dataclasses.dataclass(frozen=True)
 class Terminal:
     """A part that is seen directly. Its log-ratio is `mixture`'s, less `clutter`'s, plus `offset`.
@@ -44,14 +49,14 @@ class Terminal:
 
     mixture: Mixture
     clutter: Mixture | None = None
-    offset: Any = 0.0
-    features: Features = "pixels"
+    offset: ArrayLike = 0.0
+    features: FeatureKind = "pixels"
     box: tuple[float, float] | None = None
     overlap: float = 0.0
     labels: tuple[str, ...] = ("",)
 
     @property
-    def cells(self) -> tuple[int, int]:
+    def cells(self) -> tuple[int, ...]:
         height, width = (n // self.mixture.design.fine for n in self.mixture.filters.shape[-2:])
         return height, width // GRIDS[self.features].channels
 
@@ -66,17 +71,16 @@ class Lattice(NamedTuple):
     cell: int
     step: float
 
-    def scales(self, levels: Any) -> Any:
-        xp = jnp if isinstance(levels, Array) else np
-        return self.step ** xp.asarray(levels, float)
+    def scales(self, levels: Either) -> Either:
+        return self.step ** array_module(levels).asarray(levels, float)
 
-    def places(self, poses: Any) -> Any:
+    def places(self, poses: PyTree) -> PyTree:
         """`[..., 2]`, the centres of the poses' cells."""
         return (poses[..., 1:].astype(float) + 0.5) * self.cell * self.scales(poses[..., :1])
 
-    def nearest(self, poses: Any, levels: Any) -> Any:
+    def nearest(self, poses: Either, levels: Either) -> Either:
         """The poses on `levels` whose cells hold these poses' centres."""
-        xp = jnp if isinstance(poses, Array) else np
+        xp = array_module(poses)
         # The nudge keeps float32 and float64 alike where a centre is on the edge of a cell.
         ratio = self.scales(poses[..., 0] - levels)[..., None]
         cells = xp.floor((poses[..., 1:].astype(float) + 0.5) * ratio + 0.0037).astype(levels.dtype)
@@ -89,12 +93,12 @@ class Lattice(NamedTuple):
         first, last = (math.log(x) / math.log(self.step) for x in (low, high))
         return range(math.ceil(first - 1e-6), math.floor(last + 1e-6) + 1)
 
-    def counts(self, shape: tuple[int, ...], level: Any) -> Any:
+    def counts(self, shape: tuple[int, ...], level: int) -> np.ndarray:
         """The rows and columns of a level whose centres are inside an image."""
         return np.ceil(np.array(shape) / (self.cell * self.step**level) - 0.5).astype(int)
 
 
-class Sightings(NamedTuple):
+class Candidates(NamedTuple):
     """Poses `[N, 3]` of one terminal, with their log-ratios and their most probable labels.
 
     `rank` is the log-ratio, less a large number if a neighbouring pose is better.
@@ -106,7 +110,7 @@ class Sightings(NamedTuple):
     label: Array
 
 
-def windows_of(planes: Array, cells: tuple[int, int]) -> Array:
+def windows_of(planes: Array, cells: tuple[int, ...]) -> Array:
     """`[values, rows, columns]`: all patches of `[channels, H, W]`, in a template's order."""
     rows, columns = (n - m + 1 for n, m in zip(planes.shape[1:], cells, strict=True))
     strips = jnp.stack([planes[..., x : x + columns] for x in range(cells[1])])
@@ -134,6 +138,15 @@ def log_ratios(terminal: Terminal, windows: Array) -> tuple[Array, Array]:
     return jnp.where(abs(parts[0]).max((0, 1)) > 0, log_ratio, -jnp.inf), label.astype(jnp.int32)
 
 
+def reads_holes(view: Array, features: FeatureKind, cells: tuple[int, ...]) -> Array:
+    """For each patch of a view `[planes, h, w]`, whether it reads a missing pixel."""
+    if len(view) == 1:
+        return jnp.zeros((), bool)
+    cell, _, margin = GRIDS[features]
+    window, holes = tuple(cell * n + 2 * margin for n in cells), lax.stop_gradient(view[1])
+    return lax.reduce_window(holes, 0.0, lax.max, window, (cell, cell), "VALID") > 1e-3
+
+
 def peaks(scores: Array) -> Array:
     """`[h, w]` scores, lowered by a large number where one of the eight neighbours is higher."""
     around = lax.reduce_window(scores, -jnp.inf, lax.max, (3, 3), (1, 1), "SAME")
@@ -141,7 +154,7 @@ def peaks(scores: Array) -> Array:
 
 
 def tile_views(
-    terminal: Terminal, lattice: Lattice, atlas: Atlas, corners: Array, tile: tuple[int, int]
+    terminal: Terminal, lattice: Lattice, mipmap: Mipmap, corners: Array, tile: tuple[int, ...]
 ) -> Array:
     """What a terminal needs to see of tiles whose first poses are `corners`.
 
@@ -151,38 +164,39 @@ def tile_views(
     centres = _middles(
         corners, lattice, tuple(n / 2 - m // 2 for n, m in zip(cells, terminal.cells, strict=True))
     )
-    return views(atlas, *centres, terminal.features, cells)
+    return views(mipmap, *centres, terminal.features, cells)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@program(1, 2)
 def _middles(corners: Array, lattice: Lattice, middle: tuple[float, ...]) -> tuple[Array, Array]:
     scales = lattice.scales(corners[:, 0])
     cells = corners[:, 1:].astype(float) + jnp.array([middle])
     return cells * lattice.cell * scales[:, None], scales
 
 
-@functools.partial(jax.jit, static_argnames=("lattice", "count"))
-def sightings(
+@program(1, 5)
+def candidates_in(
     terminal: Terminal, lattice: Lattice, seen: Array, corners: Array, shape: Array, count: int
-) -> Sightings:
+) -> Candidates:
     """The best `count` in tiles, given their `tile_views` and the image's shape."""
 
-    def one(tile: tuple[Array, Array]) -> Sightings:
-        windows = windows_of(features_of(tile[0], terminal.features), terminal.cells)
+    def one(tile: tuple[Array, Array]) -> Candidates:
+        windows = windows_of(features_of(tile[0][0], terminal.features), terminal.cells)
         grid = windows.shape[1:]
         log_ratio, label = log_ratios(terminal, lax.collapse(windows, 1))
         poses = tile[1][None] + np.indices((1, *grid), np.int32).reshape(3, -1).T
         places = lattice.places(poses)
         inside = ((places >= 0) & (places < shape[None].astype(places.dtype))).all(-1)
+        inside &= ~jnp.ravel(reads_holes(tile[0], terminal.features, terminal.cells))
         log_ratio = jnp.where(inside, log_ratio, -jnp.inf)
-        return Sightings(peaks(log_ratio.reshape(grid)).ravel(), log_ratio, poses, label)
+        return Candidates(peaks(log_ratio.reshape(grid)).ravel(), log_ratio, poses, label)
 
     terminal = jax.tree.map(lambda x: jnp.asarray(x, seen.dtype), terminal)
     found = lax.map(one, (seen, corners))
     return best(jax.tree.map(lambda x: lax.collapse(x, 0, 2), found), count)
 
 
-def best(found: Any, count: int) -> Any:
+def best(found: PyTree, count: int) -> PyTree:
     """The `count` rows of a record with the highest first field; `-inf` pads them."""
     rank = pad_to(found[0], (max(count, len(found[0])),), -jnp.inf)
     chosen = lax.top_k(rank, count)[1]
@@ -195,31 +209,33 @@ def best(found: Any, count: int) -> Any:
     return jax.tree.map(take, found)
 
 
-@jax.jit
-def _merged(one: Sightings, other: Sightings) -> Sightings:
+@program()
+def _merged(one: Candidates, other: Candidates) -> Candidates:
     return best(jax.tree.map(lambda *x: jnp.concatenate(x), one, other), len(one.rank))
 
 
 def search(
     terminal: Terminal,
     lattice: Lattice,
-    atlas: Atlas,
-    shape: tuple[int, int],
+    mipmap: Mipmap,
+    shape: tuple[int, ...],
     levels: range,
     count: int,
-) -> Sightings:
+) -> Candidates:
     """The best `count` poses on these levels of a whole image."""
     corners = [
-        (level, TILE[0] * row, TILE[1] * column)
+        (level, *corner)
         for level in levels
-        for row, column in np.ndindex(*ceil_div(lattice.counts(shape, level), np.array(TILE)))
+        for corner in buckets.corners(lattice.counts(shape, level), TILE)
     ]
     outside = [(0, -TILE[0], 0)] * (-len(corners) % TILES_AT_ONCE)
     batches = np.array(corners + outside, np.int32).reshape(-1, TILES_AT_ONCE, 3)
 
-    def add(found: Sightings, corners: Array) -> Sightings:
-        seen = tile_views(terminal, lattice, atlas, corners, TILE)
-        return _merged(found, sightings(terminal, lattice, seen, corners, np.array(shape), count))
+    def add(found: Candidates, corners: Array) -> Candidates:
+        seen = tile_views(terminal, lattice, mipmap, corners, TILE)
+        return _merged(
+            found, candidates_in(terminal, lattice, seen, corners, np.array(shape), count)
+        )
 
-    never, zeros = jnp.full(count, -jnp.inf, atlas.pixels.dtype), jnp.zeros((count, 3), jnp.int32)
-    return chunks.loop(add, Sightings(never, never, zeros, zeros[:, 0]), batches)
+    never, zeros = jnp.full(count, -jnp.inf, mipmap.pixels.dtype), jnp.zeros((count, 3), jnp.int32)
+    return loop(add, Candidates(never, never, zeros, zeros[:, 0]), batches)

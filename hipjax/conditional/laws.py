@@ -9,23 +9,26 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from hipjax._core.aliases import renamed
+
 
 class Law(Protocol):
     def log_prob(self, values: Array) -> Array: ...
 
 
+@renamed(spread="std")
 class Normal(NamedTuple):
     mean: ArrayLike
-    spread: ArrayLike
+    std: ArrayLike
 
     @classmethod
     def of(cls, values: Array) -> "Normal":
-        """The law with the mean and spread of `values` over their first axis."""
+        """The law with the mean and std of `values` over their first axis."""
         return cls(values.mean(0), values.std(0))
 
     def log_prob(self, values: Array) -> Array:
-        values, mean, spread = jnp.broadcast_arrays(values, *self)
-        return -0.5 * ((values - mean) / spread) ** 2 - jnp.log(spread * math.sqrt(2 * math.pi))
+        values, mean, std = jnp.broadcast_arrays(values, *self)
+        return -0.5 * ((values - mean) / std) ** 2 - jnp.log(std * math.sqrt(2 * math.pi))
 
 
 class Smoothed(NamedTuple):

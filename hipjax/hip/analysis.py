@@ -5,29 +5,30 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from hipjax import lifting, pyramid
-from hipjax.batch import Batch
+from hipjax._core.numerics import ceil_div, divide, pad_to
+from hipjax.data.batch import Planes, within
+from hipjax.data.buckets import Halo
 from hipjax.hip import context
+from hipjax.hip.config import Config
 from hipjax.hip.model import Model
-from hipjax.numerics import divide, pad_to
+from hipjax.pyramid import lifting, transform
 
 
-class Level(NamedTuple):
+class Bands(NamedTuple):
     """One pyramid level of a batch, in standardised units. Each field is `[N, planes, h, w]`.
 
     Attributes:
         coarse: the coarser image, with a margin that repeats its true edges.
         details: band by band, with a margin of zeros if neighbours are in the context.
-        present: the bands that exist and depend on no missing pixel; one plane if all agree.
-        real: the sites that are not padding.
+        usable: the sites that depend on no missing pixel; None if no pixel is missing.
     """
 
     coarse: Array
     details: Array
-    present: Array
-    real: Array
+    usable: Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -37,111 +38,146 @@ class Analysis:
 
     Attributes:
         levels: finest first.
-        coarsest, coarsest_present: the coarsest image `[N, channels, h, w]`, and its mask.
-        log_det: the pyramid's log-determinant, shared out over the trees.
-        weights: `[N]`.
-        complete: whether every detail of every tree is known to count.
-        padded: whether some trees may hold nothing but padding.
+        coarsest: the coarsest image `[N, channels, h, w]`, which has a pixel for each tree.
+        trees: `[N, h, w]`, those that are neither padding nor in a tile's margin.
+        roots: those of them whose coarsest pixel counts.
+        values: `[N, h, w]`, how many values the density covers in each tree.
+        log_det: `[N]`, each tree's share of the pyramid's log-determinant.
+        extent, weights: `[N, 2]` and `[N]`, the images' true sizes and their weights.
+        grids: each level's sites down and across.
+        shape: that of all the images, unless they are padded.
+        tiled: whether they are the tiler's.
+        dense: whether all trees are known to count, though they may be padded.
     """
 
-    levels: list[Level]
+    levels: list[Bands]
     coarsest: Array
-    coarsest_present: Array
+    trees: Array
+    roots: Array
+    values: Array
     log_det: Array
+    extent: Array
     weights: Array
-    complete: bool = dataclasses.field(metadata={"static": True})
-    padded: bool = dataclasses.field(metadata={"static": True})
+    grids: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
+    shape: tuple[int, ...] | None = dataclasses.field(metadata={"static": True})
+    tiled: bool = dataclasses.field(default=False, metadata={"static": True})
+    dense: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def values(self) -> Array:
-        """How many values of each image the density covers: all, unless some are missing."""
-        return self.values_by_tree().sum((1, 2))
+    def real(self, level: int) -> Array:
+        """`[N, h, w]`: the sites that are not padding."""
+        return within(self.grids[level], self.extent, stride=2 << level)
 
-    def values_by_tree(self) -> Array:
-        """The same, `[N, h, w]`, for each tree."""
-        count, channels, down, across = self.coarsest.shape
-        values = self.coarsest_present[:, 0].astype(self.coarsest.dtype)
-        for number, level in enumerate(reversed(self.levels)):
-            side, planes = 2**number, level.present.shape[1]
-            sites = pad_to(level.present.sum(1, values.dtype), (down * side, across * side))
-            by_tree = sites.reshape(count, down, side, across, side).sum((2, 4))
-            values += by_tree * (pyramid.BANDS // planes)
-        return channels * values
+    def whole(self, level: int) -> Array:
+        """`[N, h, w]`: the sites at which all details count."""
+        exist = within(self.grids[level], self.extent - (1 << level), stride=2 << level)
+        return exist if (usable := self.levels[level].usable) is None else exist & usable[:, 0]
 
 
-def analyse(model: Model, flat: Batch) -> Analysis:
+def analyse(model: Model, planes: Planes) -> Analysis:
     config, wavelet = model.config, lifting.resolve(model.config.pyramid)
     # Centring comes first, so that float32 keeps faint structure on a large offset.
-    image = flat.images.astype(model.dtype) - model.offset[None, :, None, None]
+    image = planes.pixels.astype(model.dtype) - model.offset[None, :, None, None]
     image *= (1 / model.scale)[None, :, None, None]
-    sizes = None if flat.sizes is None else flat.sizes[:, None]
-    spoiled = None if flat.missing is None else flat.missing[:, None]
-    levels, log_dets = [], []
+    sizes = None if planes.sizes is None else planes.sizes[:, None]
+    if sizes is not None:
+        image = jnp.where(within(image.shape[2:], sizes), image, 0)
+    spoiled = None if planes.missing is None else planes.missing[:, None]
+    levels, grids, extent, usable = [], [], planes.extent, None
     for _ in range(config.levels):
-        shape, coarse_sizes = (len(image), 1, *image.shape[-2:]), pyramid.level_sizes(sizes, 1)
-        image, details, log_det = pyramid.split(image, wavelet, sizes)
-        present = pyramid.present(shape, sizes)[:, 0]
-        if sizes is None and shape[-2] % 2 == shape[-1] % 2 == 0:
-            present = present[:, :1]  # Moments cost less for one group than for three.
+        image, details = transform.bands_of(image, wavelet, sizes)
         if spoiled is not None:
-            coarse, bands, _ = pyramid.split(spoiled.astype(model.dtype), wavelet.reach(), sizes)
+            coarse, bands, _ = transform.split(spoiled.astype(model.dtype), wavelet.reach(), sizes)
             spoiled = coarse > 0
-            present &= ~_dependents(model, spoiled, (bands > 0).any(2))
-        real = _real(present[:, :1].shape, coarse_sizes)
+            usable = ~_dependents(model, spoiled, (bands > 0).any(2))
+        sizes = transform.level_sizes(sizes, 1)
         details = with_zeros(lax.collapse(details.swapaxes(1, 2), 1, 3), model.neighbours.reach)
-        levels.append(Level(with_edges(image, config.radius, coarse_sizes), details, present, real))
-        log_dets.append(log_det.sum(1))
-        sizes = coarse_sizes
+        levels.append(Bands(with_edges(image, config.radius, sizes), details, usable))
+        grids.append(image.shape[-2:])
 
-    counted = real if spoiled is None else real & ~spoiled
-    share = divide(jnp.stack(log_dets).sum(0), real.sum((1, 2, 3), model.dtype))
-    whole_trees = all(length % 2**config.levels == 0 for length in flat.images.shape[-2:])
+    trees = planes.in_core(2**config.levels)
+    roots = trees if spoiled is None else trees & ~spoiled[:, 0]
+    log_det = _log_det(model, extent if planes.window is None else planes.window.whole)
+    weights = jnp.ones_like(log_det) if planes.weights is None else planes.weights
+    values = model.channels * jnp.where(trees, _values(levels, roots, extent), 0)
+    values, weights = values.astype(model.dtype), weights.astype(model.dtype)
+    shape, tiled = planes.pixels.shape[2:] if sizes is None else None, planes.window is not None
     return Analysis(
-        levels,
-        image,
-        counted,
-        log_det=jnp.where(counted, share[:, None, None, None], 0),
-        weights=jnp.ones_like(share) if flat.weights is None else flat.weights.astype(model.dtype),
-        complete=whole_trees and flat.sizes is None and flat.missing is None,
-        padded=flat.sizes is not None,
+        levels, image, trees, roots, values, log_det, extent, weights, tuple(grids), shape, tiled
     )
 
 
-def margin_of(model: Model) -> int:
+def halo_of(config: Config) -> Halo:
     """How many pixels beyond its own a tree can depend on, in whole trees."""
-    config, steps = model.config, lifting.resolve(model.config.pyramid).steps
+    steps, side = lifting.resolve(config.pyramid).steps, 2**config.levels
     lifted = sum(max(-step.start, step.start + len(step.weights) - 1) for step in steps)
-    return (max(config.radius, model.neighbours.reach) + 2 * lifted) * 2**config.levels
+    neighbours = context.earlier(config.neighbours or 0).reach
+    return Halo((max(config.radius, neighbours) + 2 * lifted) * side, side)
 
 
 def inner(analysis: Analysis, margin: int) -> Analysis:
     """Without the trees in a `margin` of pixels all round, but still with them as context."""
+    assert analysis.shape is not None
 
-    def cut(x: Array, level: int) -> Array:
+    def cut(level: int, x: Array) -> Array:
         sites = margin >> (level + 1)
         return x[..., sites : x.shape[-2] - sites, sites : x.shape[-1] - sites]
 
-    levels = [Level(*(cut(x, n) for x in level)) for n, level in enumerate(analysis.levels)]
-    roots = ("coarsest", "coarsest_present", "log_det")
-    cut_roots: Any = {name: cut(getattr(analysis, name), len(levels) - 1) for name in roots}
-    return dataclasses.replace(analysis, levels=levels, **cut_roots)
+    top, shape = len(analysis.levels) - 1, tuple(n - 2 * margin for n in analysis.shape)
+    by_tree: dict[str, Any] = {
+        x: cut(top, getattr(analysis, x)) for x in ("coarsest", "trees", "roots", "values")
+    }
+    levels = [
+        Bands(cut(n, x.coarse), cut(n, x.details), None) for n, x in enumerate(analysis.levels)
+    ]
+    grids, extent = (
+        tuple(transform.level_shape(shape, n + 1) for n in range(top + 1)),
+        analysis.extent - 2 * margin,
+    )
+    return dataclasses.replace(
+        analysis, levels=levels, extent=extent, grids=grids, shape=shape, **by_tree
+    )
 
 
 def with_edges(image: Array, margin: int, sizes: Array | None = None) -> Array:
     """`[..., h, w]` with a margin that repeats its true edges."""
-    for axis, length in zip((-2, -1), pyramid.lengths(image.shape, sizes), strict=True):
+    for axis, length in zip((-2, -1), transform.lengths(image.shape, sizes), strict=True):
         image = lifting.extend(image, length, margin, margin, axis)
     return image
 
 
 def with_zeros(planes: Array, margin: int) -> Array:
-    return (
-        jnp.pad(planes, [(0, 0), (0, 0), (margin, margin), (margin, margin)]) if margin else planes
+    return jnp.pad(planes, [(0, 0), (0, 0), *[(margin, margin)] * 2]) if margin else planes
+
+
+def _log_det(model: Model, sizes: Array) -> Array:
+    wavelet, levels = lifting.resolve(model.config.pyramid), model.config.levels
+    heights, widths = ceil_div(
+        sizes.T[..., None], 2 ** np.arange(levels + 1, dtype=np.int32)[None, None]
     )
+    total = transform.log_det(wavelet, heights[:, :-1], widths[:, :-1], model.dtype).sum(1)
+    return model.channels * divide(total, (heights[:, -1] * widths[:, -1]).astype(model.dtype))
 
 
-def _real(shape: tuple[int, ...], sizes: Array | None) -> Array:
-    height, width = pyramid.lengths(shape, sizes)
-    return lifting.crop(lifting.crop(jnp.ones(shape, bool), height, -2), width, -1)
+def _values(levels: list[Bands], roots: Array, extent: Array) -> Array:
+    """For one channel. Unless some are missing, a tree has as many as it has pixels."""
+    count, down, across = roots.shape
+
+    def by_line(level: int, side: int) -> list[Array]:
+        """How many pixels of a level each block of `side` of them has, down and across."""
+        starts = (jnp.arange(0, n << len(levels) >> level, side, jnp.int32) for n in (down, across))
+        ends = ceil_div(extent, 1 << level).T[..., None]
+        return [jnp.clip(end - x[None], 0, side) for end, x in zip(ends, starts, strict=True)]
+
+    if levels[0].usable is None:
+        rows, columns = by_line(0, 2 ** len(levels))
+        return rows[:, :, None] * columns[:, None]
+    values = roots.astype(jnp.int32)
+    for number, level in enumerate(levels):
+        (rows, columns), side = by_line(number, 2), 2 ** (len(levels) - 1 - number)
+        usable = pad_to(jnp.asarray(level.usable)[:, 0], (down * side, across * side))
+        details = jnp.where(usable, jnp.maximum(rows[:, :, None] * columns[:, None] - 1, 0), 0)
+        values += details.reshape(count, down, side, across, side).sum((2, 4), jnp.int32)
+    return values
 
 
 def _dependents(model: Model, coarse: Array, details: Array) -> Array:

@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 import jax
 
-from hipjax import lifting
 from hipjax.hip.context import NEIGHBOURS, Context, neighbourhood
-from hipjax.pyramid import BANDS
+from hipjax.pyramid import BANDS, lifting
 
 _RANGES = {
     "levels": (1, 10),
@@ -43,7 +42,7 @@ class Config:
         labels: hidden labels on each level; one count, or one for each level, finest first.
         components: Gaussians on each level, of which each label is a mixture. With 0, each
             label is one Gaussian.
-        scales: each Gaussian is a mixture of this many copies at different spreads.
+        scales: each Gaussian is a mixture of this many copies at different stds.
         grow: "mdl" or "aic" lets the data choose how many of the Gaussians each level uses.
             With None, all are used.
         channels: the images' channel count. By default it is taken from the training images.
@@ -52,10 +51,10 @@ class Config:
         context: maps that window, `[side, side, channels]` in standardised units, to regressors.
         neighbours: how many earlier sites of the same level add their details to the context.
         gates: hidden widths of the network by which the context adjusts transitions, mixture
-            weights and spreads; None for no gates.
+            weights and stds; None for no gates.
         prior: how many imaginary sites, distributed like the whole level, each Gaussian has seen.
             0 gives the paper's maximum likelihood.
-        floor: the least spread of a detail, as a fraction of its RMS over the whole level.
+        floor: the least std of a detail, as a fraction of its RMS over the whole level.
     """
 
     levels: int = 5
@@ -93,6 +92,13 @@ class Config:
         canonical["pyramid"] = lifting.resolve(self.pyramid)
         for name, value in canonical.items():
             object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        names = {wavelet: name for name, wavelet in lifting.BUILT_IN.items()}
+        shown = {name: repr(value) for name, value in vars(self).items()}
+        shown["pyramid"] = repr(names.get(lifting.resolve(self.pyramid), self.pyramid))
+        shown["context"] = getattr(self.context, "__name__", shown["context"])
+        return f"Config({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
     @classmethod
     def paper(cls, levels: int = 5, labels: int | Sequence[int] = 16, **options: Any) -> "Config":

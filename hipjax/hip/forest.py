@@ -4,7 +4,6 @@ Given the pixels, trees are independent, so the tree is the unit of work. A chun
 many small images or a few trees of one huge image, and time and memory per pixel are the same.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
-from hipjax import chunks, regression
-from hipjax.batch import Batch, flatten
-from hipjax.hip import context
-from hipjax.hip.analysis import Analysis, Level, analyse
-from hipjax.hip.model import Model, promoted
-from hipjax.numerics import pad_to, repeat_to
-from hipjax.pyramid import BANDS
+from hipjax._core import chunks
+from hipjax._core.numerics import ceil_div, pad_to, widened
+from hipjax.data.batch import Planes
+from hipjax.hip import context, regression
+from hipjax.hip.analysis import Analysis, Bands, analyse
+from hipjax.hip.model import Model
 from hipjax.tree import layout, tiers
 from hipjax.tree.tiers import Tiers
 
@@ -40,98 +39,142 @@ class Sites(NamedTuple):
 
 
 def map_trees(
-    function: Callable[[Any, Tiers[Sites], Array], tuple[Any, Any]],
-    shared: Any,
+    function: Callable[[Any, Tiers[Sites], Array], tuple[PyTree, PyTree]],
+    shared: PyTree,
     model: Model,
     analysis: Analysis,
     floats_per_site: int,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """Run `totals, by_site = function(shared, sites, tree weights)` over all trees.
 
     Returns the sum of `totals`, and the leaves of `by_site`, `[..., sites]`, for the whole batch.
     `floats_per_site` is the size of the function's largest array, and sets that of the chunks.
     """
-    count, _, down, across = analysis.coarsest.shape
-    trees, sides = count * down * across, layout.sides(model.config.levels)
-    weights = jnp.repeat(analysis.weights, down * across)
-    # With the trees of pure padding put last, whole chunks of them can be skipped.
-    real = analysis.levels[-1].real.ravel()
-    order = jnp.argsort(~real) if analysis.padded else jnp.arange(trees)
+    trees, sides = analysis.trees.size, layout.sides(model.config.levels)
+    worked, is_padded = analysis.trees.ravel(), analysis.shape is None and not analysis.dense
+    weights = jnp.where(analysis.trees, analysis.weights[:, None, None], 0).ravel()
+    rank = order = jnp.arange(trees, dtype=jnp.int32)
+    if is_padded:  # With the trees that count put first, whole chunks of the others are skipped.
+        before = jnp.cumsum(worked, dtype=jnp.int32)
+        rank = jnp.where(worked, before - 1, before[-1] + order - before)
+        order = order.at[rank].set(order, unique_indices=True, mode="promise_in_bounds")
 
-    def one_chunk(shared: Any, tiles: list[Level], weights: Array) -> tuple[Any, Any]:
-        return function(shared, _sites(model, tiles, analysis.complete), weights)
+    def one_chunk(shared: PyTree, trees: PyTree, weights: Array) -> PyTree:
+        tiles, extent = _cut(analysis, trees) if analysis.tiled else trees
+        return function(shared, _sites(model, tiles, extent, analysis.shape), weights)
 
-    def run(chunk_count: int, size: int) -> tuple[Any, Any]:
+    def run(chunk_count: int, size: int) -> tuple[PyTree, PyTree]:
         def by_chunk(x: Array) -> Array:
             return pad_to(x, (chunk_count * size,)).reshape(chunk_count, size)
 
-        corners = jnp.unravel_index(by_chunk(order), (count, down, across))
-        tiles = jax.vmap(jax.vmap(functools.partial(_tree, analysis.levels)))(*corners)
-        needed = by_chunk(real[order])[:, 0] if analysis.padded else None
+        # A tile's trees are cut chunk by chunk, which spares the skipped ones. Elsewhere each chunk
+        # would then add a whole batch of zeros to a gradient by the images.
+        tiles: PyTree = by_chunk(order)
+        tiles = tiles if analysis.tiled else jax.vmap(functools.partial(_cut, analysis))(tiles)
+        needed = size * np.arange(chunk_count, dtype=np.int32) < before[-1] if is_padded else None
         totals, by_site = chunks.scan(one_chunk, shared, (tiles, by_chunk(weights[order])), needed)
 
         def in_tree_order(x: Array) -> Array:
             x = jnp.moveaxis(x.reshape(*x.shape[:-1], -1, size), 0, -2)
             x = lax.collapse(x, -2)[..., :trees]
-            return lax.collapse(x[..., jnp.argsort(order)] if analysis.padded else x, -2)
+            return lax.collapse(x[..., rank] if is_padded else x, -2)
 
         return totals, jax.tree.map(in_tree_order, by_site)
 
-    return chunks.by_backend(run, trees, floats_per_site * sides[0] ** 2)
+    floats = floats_per_site * sides[0] ** 2  # Smaller chunks skip more of a tile.
+    return chunks.by_backend(run, trees, floats * 2 if analysis.tiled else floats)
 
 
-@jax.jit
-def trees_of(model: Model, batch: Batch) -> Analysis:
-    """A checked batch as images of one tree each, whose margins hold their true surroundings.
+def trees_of(model: Model, planes: Planes) -> Analysis:
+    """A batch as images of one tree each, whose margins hold their true surroundings.
 
     Any selection of these is a fair sample of the images' likelihood, as crops would not be.
     Trees with no data get weight zero.
     """
-    flat, _ = flatten(batch, model.config.channels)
-    analysis = analyse(promoted(model, flat.images.dtype), flat)
-    count, _, down, across = analysis.coarsest.shape
-    corners = jnp.unravel_index(jnp.arange(count * down * across), (count, down, across))
-    levels = [
-        level._replace(present=repeat_to(level.present, BANDS, 1))
-        for level in jax.vmap(functools.partial(_tree, analysis.levels))(*corners)
-    ]
-    coarsest = analysis.coarsest, analysis.coarsest_present, analysis.log_det
-    roots = [x.transpose(0, 2, 3, 1).reshape(-1, x.shape[1], 1, 1) for x in coarsest]
-    weights = jnp.repeat(analysis.weights, down * across)
-    trees = Analysis(levels, roots[0], roots[1], roots[2], weights, complete=False, padded=True)
-    return dataclasses.replace(trees, weights=jnp.where(trees.values() > 0, weights, 0))
+    analysis = analyse(widened(model, planes.pixels.dtype), planes)
+    (count, down, across), sides = analysis.trees.shape, layout.sides(model.config.levels)
+    levels, extent = _cut(analysis, jnp.arange(count * down * across, dtype=jnp.int32))
+    if planes.missing is None:  # Trees of all batches must be alike.
+        usable = (jnp.ones((len(extent), 1, side, side), bool) for side in sides)
+        levels = [x._replace(usable=own) for x, own in zip(levels, usable, strict=True)]
+    coarsest = jnp.moveaxis(analysis.coarsest, 1, -1).reshape(len(extent), -1, 1, 1)
+    trees, roots, values = (
+        x.reshape(-1, 1, 1) for x in (analysis.trees, analysis.roots, analysis.values)
+    )
+    log_det, weights = (x.repeat(down * across) for x in (analysis.log_det, analysis.weights))
+    weights, grids = jnp.where(values.ravel() > 0, weights, 0), tuple((n, n) for n in sides)
+    return Analysis(levels, coarsest, trees, roots, values, log_det, extent, weights, grids, None)
 
 
-def _tree(levels: list[Level], image: Array, row: Array, column: Array) -> list[Level]:
-    """One tree's part of each level, margins included, as `[planes, rows, columns]`."""
-    down, across = levels[-1].real.shape[-2:]
+def _cut(analysis: Analysis, numbers: Array) -> tuple[list[Bands], Array]:
+    """These trees' parts of each level, margins included, and how far their images go on."""
+    _, down, across = analysis.trees.shape
+    image, row, column = numbers // (down * across), numbers // across % down, numbers % across
 
     def tile(side: int, width: int, planes: Array) -> Array:
         margin = planes.shape[-1] - width
         planes = pad_to(planes, (down * side + margin, across * side + margin))
-        corner = (image, 0 * image, row * side, column * side)
         shape = (1, planes.shape[1], side + margin, side + margin)
-        return lax.dynamic_slice(planes, corner, shape, allow_negative_indices=False)[0]
+        cut = functools.partial(
+            lax.dynamic_slice, planes, slice_sizes=shape, allow_negative_indices=False
+        )
+        return jax.vmap(cut)((image, 0 * image, row * side, column * side))[:, 0]
 
-    return [
-        jax.tree.map(functools.partial(tile, side, level.real.shape[-1]), level)
-        for level, side in zip(levels, layout.sides(len(levels)), strict=True)
+    sides = layout.sides(len(analysis.levels))
+    levels = [
+        jax.tree.map(functools.partial(tile, side, grid[1]), level)
+        for level, grid, side in zip(analysis.levels, analysis.grids, sides, strict=True)
     ]
+    return levels, analysis.extent[image] - 2 * sides[0] * jnp.stack([row, column], 1)
 
 
-def _sites(model: Model, levels: list[Level], complete: bool) -> Tiers[Sites]:
+def _sites(
+    model: Model, levels: list[Bands], extent: Array, shape: tuple[int, ...] | None
+) -> Tiers[Sites]:
     here, around = context.window(0), context.window(model.config.radius)
     neighbours_then_own = context.Offsets(*np.concatenate([model.neighbours, here], axis=1))
-    trees_last = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), levels)
-    coarse, details, present, real = zip(*trees_last, strict=True)
+    coarse, details, usable = zip(
+        *jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), levels), strict=True
+    )
 
-    def sites(windows: Array, details: Array, present: Array, real: Array) -> Sites:
+    def vectors(windows: Array, details: Array) -> Array:
         regressors = context.evaluate(model.config.context, windows)
-        x = regression.stack(regressors, lax.collapse(details, 0, 2))
-        return Sites(x, None if complete else present[0], real[0, 0])
+        return regression.stack(regressors, lax.collapse(details, 0, 2))
 
-    parts = (coarse, around), (details, neighbours_then_own), (present, here), (real, here)
-    return tiers.each(sites, *(_read(*part) for part in parts))
+    def sites(x: Array, places: Array, usable: Array | None = None) -> Sites:
+        exist = lax.collapse((places[..., None] < extent.T[None, :, None]).all(1), 1)
+        if usable is None and shape is not None and not any(n % 2 ** len(levels) for n in shape):
+            return Sites(x, None, exist[0])
+        return Sites(x, exist[1:] if usable is None else exist[1:] & usable[0], exist[0])
+
+    x = tiers.each(vectors, _read(coarse, around), _read(details, neighbours_then_own))
+    masks = [] if usable[0] is None else [_read(usable, here)]
+    return tiers.each(sites, x, _places(len(levels), shape), *masks)
+
+
+def _places(levels: int, shape: tuple[int, ...] | None) -> Tiers[np.ndarray]:
+    """`[1 + bands, 2, positions]`: for a site and each of its bands, the pixel that it needs.
+
+    Where a level is even both ways, one band stands for all, and its moments cost a third.
+    """
+
+    def together(numbers: Sequence[int]) -> np.ndarray:
+        is_even = shape is not None and not any(
+            ceil_div(x, 1 << n) % 2 for n in numbers for x in shape
+        )
+        bands = np.array(
+            [(0, 0), (1, 1)] if is_even else [(0, 0), (0, 1), (1, 0), (1, 1)], np.int32
+        )
+        corners = (
+            np.repeat(layout.positions(2 ** (levels - 1 - n)), 4 ** (n - numbers[0]), 1)
+            for n in numbers
+        )
+        return np.stack(
+            [(2 * x + bands[..., None]) << n for n, x in zip(numbers, corners, strict=True)]
+        )
+
+    grouped = tiers.group(range(levels), together)
+    return Tiers([together([level])[0] for level in grouped.peeled], grouped.stacked)
 
 
 def _read(tiles: Sequence[Array], offsets: context.Offsets) -> Tiers[Array]:

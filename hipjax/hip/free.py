@@ -1,19 +1,20 @@
 """A view of a model for gradient descent, in which any values are valid."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
-from hipjax import regression
-from hipjax.gates import Gates
+from hipjax._core.compiling import program
+from hipjax._core.numerics import contract
+from hipjax.hip import regression
+from hipjax.hip.gates import Gates
 from hipjax.hip.model import Model, Tables, allowed, check_model, tables, with_tables
-from hipjax.numerics import contract
-from hipjax.regression import Gaussians
+from hipjax.hip.regression import Gaussians
 from hipjax.tree import recursions
 
 PARTS = ("means", "spreads", "transitions", "mixing", "scale_weights", "gates", "coarsest")
@@ -30,7 +31,7 @@ class Free(NamedTuple):
         fixed: all the rest. Its gradient is zero.
     """
 
-    parameters: dict[str, Any]
+    parameters: dict[str, PyTree]
     fixed: tuple[Model, Array]
 
 
@@ -53,12 +54,12 @@ def unconstrain(model: Model, frozen: Iterable[str] = ()) -> Free:
     return _unconstrain(model, frozenset(frozen))
 
 
-@functools.partial(jax.jit, static_argnames="frozen")
+@program(1)
 def _unconstrain(model: Model, frozen: frozenset[str]) -> Free:
     logits = jax.tree.map(lambda p: jnp.log(jnp.maximum(p, recursions.FLOOR / 2)), tables(model))
     parts = {
         "means": jnp.zeros_like(model.emissions.coefficients),
-        "spreads": model.emissions.log_spread,
+        "spreads": model.emissions.log_std,
         **logits._asdict(),
         "gates": model.gates and _trained(model.gates),
         "coarsest": model.coarsest,
@@ -68,20 +69,20 @@ def _unconstrain(model: Model, frozen: frozenset[str]) -> Free:
     return Free(parameters, (anchor, _directions(model)))
 
 
-@jax.jit
+@program()
 def constrain(free: Free) -> Model:
     """The model that `free` stands for."""
     (model, directions), parts = lax.stop_gradient(free.fixed), free.parameters
     model = dataclasses.replace(model, active=(model.active > 0).astype(model.dtype))
-    coefficients, log_spread = model.emissions
+    coefficients, log_std = model.emissions
     if "means" in parts:
         step = contract("lkdp,lpq->lkdq", parts["means"], directions)
-        coefficients += step * jnp.exp(model.prior.log_spread)[:, None, :, None]
+        coefficients += step * jnp.exp(model.prior.log_std)[:, None, :, None]
     if "spreads" in parts:
         floor = model.prior.log_floor[:, None]
-        log_spread = jnp.where(parts["spreads"] < floor, floor, parts["spreads"])
+        log_std = jnp.where(parts["spreads"] < floor, floor, parts["spreads"])
 
-    def table(name: str, old: Array | None, mask: Array) -> Any:
+    def table(name: str, old: Array | None, mask: Array) -> PyTree:
         return jax.nn.softmax(parts[name], where=mask > 0) if name in parts else old
 
     gates = model.gates
@@ -90,13 +91,13 @@ def constrain(free: Free) -> Model:
     olds = model.transitions, model.mixing, model.scale_weights
     return dataclasses.replace(
         with_tables(model, Tables(*map(table, Tables._fields, olds, allowed(model)))),
-        emissions=Gaussians(coefficients, log_spread),
+        emissions=Gaussians(coefficients, log_std),
         gates=gates,
         coarsest=parts.get("coarsest", model.coarsest),
     )
 
 
-def _trained(gates: Gates) -> dict[str, Any]:
+def _trained(gates: Gates) -> dict[str, PyTree]:
     return {name: part for name, part in gates._asdict().items() if name != "whitening"}
 
 
@@ -104,6 +105,6 @@ def _directions(model: Model) -> Array:
     """Rows `[levels, size, size]` that take a site's vector to uncorrelated values of unit size."""
     rows = jax.vmap(regression.whitening)(model.prior.moments[:, -1])
     # The constant and the brightness do not shrink in calm regions as all other regressors do, so
-    # a full step along them would swamp a calm label's spread.
+    # a full step along them would swamp a calm label's std.
     gentle = jnp.arange(rows.shape[-1]) <= model.channels
     return rows * jnp.where(gentle, 0.05, 1).astype(rows.dtype)[None, :, None]

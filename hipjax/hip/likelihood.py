@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hipjax import gates, regression
-from hipjax.gates import Gates, Tilt
+from hipjax._core.numerics import contract, exp
+from hipjax.hip import gates, regression
 from hipjax.hip.analysis import Analysis
 from hipjax.hip.forest import Sites
+from hipjax.hip.gates import Gates, Tilt
 from hipjax.hip.model import Model, Tables, log_scales, tables
-from hipjax.numerics import contract, exp
 from hipjax.pyramid import BANDS
 from hipjax.tree import layout, recursions, tiers
 from hipjax.tree.tiers import Tiers
@@ -39,12 +39,12 @@ class Factors(NamedTuple):
     precision: Array | None
 
 
-class Terms(NamedTuple):
+class LevelParameters(NamedTuple):
     """A level's parameters as its sites need them, worked out once for all chunks.
 
     Attributes:
         parents: the prior probabilities of the parents' labels.
-        least: `[gaussians, groups]`, the least that the gates may add to a log-spread.
+        least: `[gaussians, groups]`, the least that the gates may add to a log-std.
     """
 
     whitener: regression.Whitener
@@ -54,11 +54,11 @@ class Terms(NamedTuple):
     least: Array
 
 
-def terms(model: Model) -> Terms:
+def parameters(model: Model) -> LevelParameters:
     """For all levels."""
     table, log_unit = tables(model), jnp.tile(jnp.log(jnp.abs(model.scale)), BANDS)
-    least = model.prior.log_floor[:, None] - model.emissions.log_spread
-    return Terms(
+    least = model.prior.log_floor[:, None] - model.emissions.log_std
+    return LevelParameters(
         regression.whitener(model.emissions, log_unit),
         table,
         recursions.parent_marginals(table.transitions),
@@ -67,18 +67,20 @@ def terms(model: Model) -> Terms:
     )
 
 
-def transitions(terms: Tiers[Terms]) -> Tiers[Array]:
-    return tiers.each(lambda level: level.tables.transitions, terms)
+def transitions(parameters: Tiers[LevelParameters]) -> Tiers[Array]:
+    return tiers.each(lambda level: level.tables.transitions, parameters)
 
 
-def factors(terms: Tiers[Terms], sites: Tiers[Sites]) -> tuple[Tiers[Array], Tiers[Factors]]:
+def factors(
+    parameters: Tiers[LevelParameters], sites: Tiers[Sites]
+) -> tuple[Tiers[Array], Tiers[Factors]]:
     """Log-potentials under which the tree, with the ungated transitions, gives the density.
 
     For the paper's model they are log Pr(g | f, a) of equation 2, `[labels, sites]`. A gated
     transition is `table[b, a] * weight[a] / normaliser[b]`. Its weight goes into the site's
     potential and its normaliser into the parent's, so the recursions know nothing of gates.
     """
-    levels = tiers.each(_level, terms, sites)
+    levels = tiers.each(_level, parameters, sites)
     potentials, normalisers, rest = (tiers.each(operator.itemgetter(n), levels) for n in range(3))
     if normalisers.peeled[0] is not None:
         below = tiers.children(normalisers, lambda z: jnp.log(layout.pool(z, jnp.multiply)))
@@ -86,52 +88,54 @@ def factors(terms: Tiers[Terms], sites: Tiers[Sites]) -> tuple[Tiers[Array], Tie
     return potentials, rest
 
 
-def verdict(terms: Terms, context: Array, present: Array | None) -> gates.Verdict | None:
+def gate_outputs(
+    parameters: LevelParameters, context: Array, present: Array | None
+) -> gates.GateOutputs | None:
     """What the gates say, if there are any. They are silent at a site with no details."""
-    if terms.gates is None:
+    if parameters.gates is None:
         return None
-    said = gates.evaluate(terms.gates, context)
-    # The gates may not take any detail's spread below the floor.
-    pairs = zip(terms.least.T, said.details, strict=True)
+    outputs = gates.evaluate(parameters.gates, context)
+    # The gates may not take any detail's std below the floor.
+    pairs = zip(parameters.least.T, outputs.details, strict=True)
     bounds = (own[:, None] - added[None] for own, added in pairs)
-    said = said._replace(spreads=functools.reduce(jnp.maximum, bounds, said.spreads))
+    outputs = outputs._replace(stds=functools.reduce(jnp.maximum, bounds, outputs.stds))
     if present is None:
-        return said
-    return jax.tree.map(lambda x: jnp.where(present.any(0, keepdims=True), x, 0), said)
+        return outputs
+    return jax.tree.map(lambda x: jnp.where(present.any(0, keepdims=True), x, 0), outputs)
 
 
-def _level(terms: Terms, sites: Sites) -> tuple[Array, Array | None, Factors]:
+def _level(parameters: LevelParameters, sites: Sites) -> tuple[Array, Array | None, Factors]:
     """The sites' own log-potentials, the gated transitions' normalisers, and the rest."""
-    table, details = terms.tables, len(terms.whitener.rows)
-    said = verdict(terms, sites.x[1:-details], sites.present)
-    stretch = None if said is None else said.details
-    peak, distance = regression.log_density(terms.whitener, sites.x, sites.present, stretch)
+    table, details = parameters.tables, len(parameters.whitener.rows)
+    outputs = gate_outputs(parameters, sites.x[1:-details], sites.present)
+    stretch = None if outputs is None else outputs.details
+    peak, distance = regression.log_density(parameters.whitener, sites.x, sites.present, stretch)
     dimension: Array | int = details
     if sites.present is not None:
         dimension = sites.present.sum(0, peak.dtype)[None] * (details // len(sites.present))
 
     transition = normaliser = mixture = mixing = scales = precision = None
-    if said is not None:
-        precision = exp(-2 * said.spreads)
-        peak, distance = peak - dimension * said.spreads, distance * precision
+    if outputs is not None:
+        precision = exp(-2 * outputs.stds)
+        peak, distance = peak - dimension * outputs.stds, distance * precision
     if table.scale_weights is not None:
         distance, scales, own = _over_scales(table.scale_weights, distance, dimension)
         precision = own if precision is None else precision * own
     log_potential = peak + _spare(table.transitions if table.mixing is None else table.mixing)
     log_potential -= distance
     if table.mixing is not None:
-        if said is not None and said.components is not None:
-            mixing = gates.tilt(table.mixing, said.components)
+        if outputs is not None and outputs.components is not None:
+            mixing = gates.tilt(table.mixing, outputs.components)
             log_potential += mixing.log_weight
         # A site's component is one more leaf under its label.
         message, mixture = recursions.upward_step(None, log_potential, table.mixing)
         message = message if mixing is None else message / mixing.normaliser
         log_potential = jnp.log(message) + mixture.log_scale[None] + _spare(table.transitions)
-    if said is not None:
-        transition = gates.tilt(table.transitions, said.labels)
+    if outputs is not None:
+        transition = gates.tilt(table.transitions, outputs.labels)
         # Dividing both by this changes no sum over labels, but makes each site's term in the maps
         # a normalised density. It also settles the roots, whose only parent has label 0.
-        mean = contract("b,bn->n", terms.parents, transition.normaliser)[None]
+        mean = contract("b,bn->n", parameters.parents, transition.normaliser)[None]
         log_potential += transition.log_weight - jnp.log(mean)
         normaliser = transition.normaliser * (1 / mean)
     if precision is not None:
@@ -143,15 +147,15 @@ def _over_scales(
     weights: Array, distance: Array, dimension: Array | int
 ) -> tuple[Array, Array, Array]:
     """Sum over scales, which share a distance: the distance in effect, posterior, precision."""
-    ladder = log_scales(weights.shape[-1])
+    rungs = log_scales(weights.shape[-1])
     terms = [
         jnp.log(weight)[:, None] - dimension * rung - distance * math.exp(-2 * rung)
-        for weight, rung in zip(weights.T, ladder, strict=True)
+        for weight, rung in zip(weights.T, rungs, strict=True)
     ]
     peak = lax.stop_gradient(functools.reduce(jnp.maximum, terms))
     shares = [exp(term - peak) for term in terms]
     whole = functools.reduce(jnp.add, shares)
-    precisions = (share * math.exp(-2 * rung) for share, rung in zip(shares, ladder, strict=True))
+    precisions = (share * math.exp(-2 * rung) for share, rung in zip(shares, rungs, strict=True))
     posterior = jnp.stack(shares) / whole[None]
     return -peak - jnp.log(whole), posterior, functools.reduce(jnp.add, precisions) / whole
 
@@ -170,11 +174,12 @@ def floats_per_site(model: Model) -> int:
 def coarsest_sites(analysis: Analysis) -> tuple[Array, Array]:
     """The coarsest pixels as vectors with no context, and their mask."""
     pixels = analysis.coarsest.swapaxes(0, 1).reshape(analysis.coarsest.shape[1], -1)
-    return regression.stack(pixels[:0], pixels), analysis.coarsest_present.reshape(1, -1)
+    return regression.stack(pixels[:0], pixels), analysis.roots.reshape(1, -1)
 
 
 def root_terms(model: Model, analysis: Analysis) -> Array:
     """What the trees leave out, `[N, h, w]`: each coarsest pixel, and a share of the Jacobian."""
     whitener = regression.whitener(model.coarsest, jnp.log(jnp.abs(model.scale)))
     peak, distance = regression.log_density(whitener, *coarsest_sites(analysis))
-    return (peak - distance).reshape(analysis.log_det[:, 0].shape) + analysis.log_det[:, 0]
+    log_det = jnp.where(analysis.roots, analysis.log_det[:, None, None], 0)
+    return (peak - distance).reshape(log_det.shape) + log_det

@@ -2,21 +2,25 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from hipjax import gates, regression
-from hipjax.gates import Gates
-from hipjax.hip import context
+from hipjax._core.aliases import renamed
+from hipjax._core.compiling import concrete, program
+from hipjax._core.numerics import Tree
+from hipjax._core.printing import concise
+from hipjax.data.shapes import check_type
+from hipjax.hip import context, gates, regression
 from hipjax.hip.config import Config
-from hipjax.numerics import Tree, on_host
+from hipjax.hip.gates import Gates
+from hipjax.hip.regression import Gaussians
 from hipjax.pyramid import BANDS
-from hipjax.regression import Gaussians
 from hipjax.tree import recursions
 
 SCALE_STEP = 0.7
@@ -26,24 +30,26 @@ class Tables(NamedTuple):
     """Something about each of a model's three tables of probabilities; None for one it lacks."""
 
     transitions: Array
-    mixing: Any
-    scale_weights: Any
+    mixing: PyTree
+    scale_weights: PyTree
 
 
+@renamed(log_spread="log_std")
 class Prior(NamedTuple):
     """What each level looks like with labels ignored. `init` measures it, and EM leaves it alone.
 
     Attributes:
         moments: `[levels, 3, size, size]`, those of one imaginary site.
-        log_spread: `[levels, details]`, of the one regression that fits them best.
-        log_floor: `[levels, details]`, the least `log_spread` of any Gaussian, gated or not.
+        log_std: `[levels, details]`, of the one regression that fits them best.
+        log_floor: `[levels, details]`, the least `log_std` of any Gaussian, gated or not.
     """
 
     moments: Array
-    log_spread: Array
+    log_std: Array
     log_floor: Array
 
 
+@concise
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Model:
@@ -143,8 +149,13 @@ def rescale(model: Model, scale: ArrayLike, offset: ArrayLike = 0.0) -> Model:
             raise ValueError(
                 f"{name}: expected shape () or ({model.channels},), got {jnp.shape(value)}"
             )
-    if (known := on_host(scale)) is not None and not np.all(np.isfinite(known) & (known != 0)):
+    if (known := concrete(scale)) is not None and not np.all(np.isfinite(known) & (known != 0)):
         raise ValueError(f"scale: expected finite numbers other than 0, got {scale}")
+    return _rescaled(model, scale, offset)
+
+
+@program()
+def _rescaled(model: Model, scale: ArrayLike, offset: ArrayLike) -> Model:
     scale, offset = jnp.asarray(scale, model.dtype), jnp.asarray(offset, model.dtype)
     return dataclasses.replace(
         model, scale=scale * model.scale, offset=scale * model.offset + offset
@@ -179,7 +190,7 @@ def label_mask(model: Model) -> Array:
 
 
 def log_scales(count: int) -> list[float]:
-    """What each scale label adds to a Gaussian's log-spreads: a fixed ladder."""
+    """What each scale label adds to a Gaussian's log-stds: a fixed ladder."""
     return [SCALE_STEP * (rung - (count - 1) / 2) for rung in range(count)]
 
 
@@ -191,15 +202,8 @@ def _first(counts: tuple[int, ...], dtype: np.dtype) -> Array:
     return jnp.asarray(np.arange(max(counts)) < np.array(counts)[:, None], dtype)
 
 
-def promoted(model: Model, dtype: np.dtype) -> Model:
-    """The model in the wider of its own precision and `dtype`."""
-    wider = np.promote_types(model.dtype, dtype)
-    return jax.tree.map(lambda x: x.astype(wider), model)
-
-
 def check_model(model: Model, name: str = "model") -> None:
-    if not isinstance(model, Model):
-        raise TypeError(f"{name}: expected a hipjax.Model, got {type(model).__name__}")
+    check_type(name, model, Model, "hipjax.Model")
     if model.offset.ndim != 1:
         raise ValueError(
             f"{name}: expected one model, got a stack of {model.offset.shape[:-1]}. "

@@ -1,6 +1,5 @@
 """Exact samples, from the coarsest level to the finest."""
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,13 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hipjax import chunks, gates, pyramid, regression
-from hipjax.batch import grid_shape
-from hipjax.hip import context, likelihood
+from hipjax._core import chunks, loops
+from hipjax._core.compiling import is_traced, program
+from hipjax._core.numerics import power_of_two, repeat_to
+from hipjax.data import buckets
+from hipjax.data.inputs import namespace
+from hipjax.data.noise import in_corners
+from hipjax.data.shapes import grid_shape
+from hipjax.hip import context, gates, likelihood, regression
 from hipjax.hip.analysis import with_edges
 from hipjax.hip.model import Model, at_level, check_model, log_scales, tables
-from hipjax.numerics import repeat_to
-from hipjax.pyramid import BANDS
+from hipjax.pyramid import BANDS, transform
 
 
 class _Given(NamedTuple):
@@ -39,31 +42,51 @@ def sample(key: Array, model: Model, shape: Sequence[int]) -> Array:
     shape = tuple(map(operator.index, shape))
     if min(shape, default=1) < 0:
         raise ValueError(f"shape: expected positive lengths, got {shape}")
-    grid_shape(shape, model.config.channels, name="shape")
-    return _sample(key, model, shape)
+    *leading, height, width = grid_shape(shape, model.config.channels, name="shape")
+    true = math.prod(leading), height, width
+    if not true[0]:
+        return jnp.zeros(shape, model.dtype)
+    [bucket] = buckets.choose([true[1:]], true[:1], model.channels, "whole", False)
+    padded = power_of_two(true[0]), *bucket.shape
+    if is_traced(key, model) or padded == true or math.prod(padded) > buckets.LARGEST:
+        return _sample(true, shape, key, model, None)
+    images = _sample(padded, (*padded, model.channels), key, model, np.array(true, np.int32))
+    return jax.device_put(namespace(images).asarray(images)[*map(slice, true)].reshape(shape))
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _sample(key: Array, model: Model, shape: tuple[int, ...]) -> Array:
-    *leading, height, width = grid_shape(shape, model.config.channels)
-    count, levels, channels = math.prod(leading), model.config.levels, model.channels
-    shapes = [pyramid.level_shape((height, width), level) for level in range(levels + 1)]
-    # The generator is slow to compile, so all levels draw at once and take their share.
-    ends = np.cumsum([count * h * w for h, w in [*shapes[1:], shapes[-1]]]).tolist()
+@program(0, 1, kept=16)
+def _sample(
+    grid: tuple[int, ...], shape: tuple[int, ...], key: Array, model: Model, true: Array | None
+) -> Array:
+    """A batch of `grid`, in whose corner lie the images of a batch that is `true` in size."""
+    count, levels, channels = grid[0], model.config.levels, model.channels
+    shapes = [transform.level_shape(grid, level) for level in range(levels + 1)]
+    sizes = [
+        transform.level_sizes(None if true is None else true[1:], n) for n in range(levels + 1)
+    ]
     keys, choices = jax.random.split(key), len(jax.tree.leaves(tables(model)))
-    uniform = jnp.split(jax.random.uniform(keys[0], (choices, ends[-1]), model.dtype), ends, 1)
-    normal = jnp.split(
-        jax.random.normal(keys[1], (BANDS * channels, ends[-1]), model.dtype), ends, 1
-    )
 
-    labels, noise = jnp.zeros((count, *shapes[-1]), jnp.int32), normal[levels][:channels]
+    # The generator is slow to compile, so all levels draw at once and take their share.
+    sites = [(count, *x) for x in [*shapes[1:], shapes[-1]]]
+    own = (
+        None
+        if true is None
+        else [jnp.append(true[0], jnp.asarray(x)) for x in [*sizes[1:], sizes[-1]]]
+    )
+    uniform = in_corners(jax.random.uniform, keys[0], choices, sites, own, model.dtype)
+    normal = in_corners(jax.random.normal, keys[1], BANDS * channels, sites, own, model.dtype)
+
+    labels, noise = jnp.zeros(sites[-1], jnp.int32), normal[levels][:channels]
     everywhere = jnp.ones_like(noise, bool)
     image = regression.sample(model.coarsest, labels.ravel(), noise[:0], noise, everywhere)
     image = image.reshape(channels, *labels.shape)
     for level in reversed(range(levels)):
         radius, (rows, columns) = model.config.radius, shapes[level]
-        windows = context.gather(with_edges(image, radius), context.window(radius))
-        present = jnp.moveaxis(pyramid.present((channels, count, rows, columns)), -3, 0)
+        windows = context.gather(
+            with_edges(image, radius, sizes[level + 1]), context.window(radius)
+        )
+        present = transform.present((channels, count, rows, columns), sizes[level])
+        present = jnp.moveaxis(present, -3, 0)
         given = _Given(
             labels.reshape(1, -1),
             context.evaluate(model.config.context, lax.collapse(windows, 2)),
@@ -71,15 +94,18 @@ def _sample(key: Array, model: Model, shape: tuple[int, ...]) -> Array:
             uniform[level],
             normal[level],
         )
-        labels, details = _level(model, level, given, labels.shape)
+        labels, details = _level(model, level, given, labels.shape, sizes[level + 1])
         bands = jnp.moveaxis(details.reshape(present.shape), 0, -3)
-        image = pyramid.merge(image, bands, (rows, columns), model.config.pyramid)
+        image = transform.merge(image, bands, (rows, columns), model.config.pyramid, sizes[level])
         labels = labels.repeat(2, 1).repeat(2, 2)[:, :rows, :columns]
+
     image = image * model.scale[:, None, None, None] + model.offset[:, None, None, None]
     return jnp.moveaxis(image, 0, -1).reshape(shape)
 
 
-def _level(model: Model, level: int, given: _Given, grid: tuple[int, ...]) -> tuple[Array, Array]:
+def _level(
+    model: Model, level: int, given: _Given, grid: tuple[int, ...], size: Array | None
+) -> tuple[Array, Array]:
     """A level's labels, shaped like `grid`, and its details `[details, sites]`."""
     by_site = jax.tree.map(jnp.transpose, given)
     if not model.config.neighbours:
@@ -102,7 +128,7 @@ def _level(model: Model, level: int, given: _Given, grid: tuple[int, ...]) -> tu
         return lax.collapse(jnp.where(inside, site, nowhere), 1)
 
     def wavefront(front: Array, drawn: tuple[Array, Array]) -> tuple[Array, Array]:
-        (labels, details), columns = drawn, front - slope * rows
+        (labels, details), columns = drawn, front.astype(rows.dtype) - slope * rows
         sites = index(rows, columns)[0]
         earlier = index(rows + down[:, None], columns + across[:, None])
         around = details.at[earlier].get(mode="fill", fill_value=0).swapaxes(1, 2)
@@ -115,28 +141,29 @@ def _level(model: Model, level: int, given: _Given, grid: tuple[int, ...]) -> tu
         )
 
     start = jnp.zeros_like(given.parents[0]), jnp.zeros_like(by_site.normal)
-    labels, details = lax.fori_loop(0, width + slope * (height - 1), wavefront, start)
+    tall, wide = (height, width) if size is None else size
+    labels, details = loops.fori_loop(wide + slope * (tall - 1), wavefront, start)
     return labels.reshape(grid), details.T
 
 
 def _draw(model: Model, level: int, given: _Given) -> tuple[Array, Array]:
     """The labels and details of sites whose whole context is known."""
-    terms = at_level(likelihood.terms(model), level)
-    table, uniform = terms.tables, iter(given.uniform)
-    said = likelihood.verdict(terms, given.context, given.present)
+    parameters = at_level(likelihood.parameters(model), level)
+    table, uniform = parameters.tables, iter(given.uniform)
+    outputs = likelihood.gate_outputs(parameters, given.context, given.present)
     labels = chosen = _choose(
-        table.transitions, said and said.labels, given.parents[0], next(uniform)
+        table.transitions, outputs and outputs.labels, given.parents[0], next(uniform)
     )
     if table.mixing is not None:
-        chosen = _choose(table.mixing, said and said.components, labels, next(uniform))
-    log_spread = jnp.zeros_like(given.normal)
-    if said is not None:
-        log_spread += jnp.take_along_axis(said.spreads, chosen[None], axis=0)
-        log_spread += repeat_to(said.details, len(log_spread), 0)
+        chosen = _choose(table.mixing, outputs and outputs.components, labels, next(uniform))
+    log_std = jnp.zeros_like(given.normal)
+    if outputs is not None:
+        log_std += jnp.take_along_axis(outputs.stds, chosen[None], axis=0)
+        log_std += repeat_to(outputs.details, len(log_std), 0)
     if table.scale_weights is not None:
-        ladder = jnp.array(log_scales(table.scale_weights.shape[-1]), model.dtype)
-        log_spread += ladder[_choose(table.scale_weights, None, chosen, next(uniform))][None]
-    gaussians, noise = at_level(model.emissions, level), given.normal * jnp.exp(log_spread)
+        rungs = jnp.array(log_scales(table.scale_weights.shape[-1]), model.dtype)
+        log_std += rungs[_choose(table.scale_weights, None, chosen, next(uniform))][None]
+    gaussians, noise = at_level(model.emissions, level), given.normal * jnp.exp(log_std)
     return labels, regression.sample(gaussians, chosen, given.context, noise, given.present)
 
 

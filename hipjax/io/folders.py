@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hipjax.io.preparation import Preparation, is_grey, kind_of
+from hipjax._core.limits import MAX_PIXELS
+from hipjax._core.progress import progress_bar
+from hipjax.data.pictures import is_grey
+from hipjax.io.preparation import Preparation, kind_of
 from hipjax.io.reading import Location, Options, format_of, opened
-from hipjax.limits import MAX_PIXELS
-from hipjax.progress import progress_bar
 
 # Formats that hipjax cannot read are here too, so that such files are named and not passed over.
 _IMAGE_SUFFIX = re.compile(

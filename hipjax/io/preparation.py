@@ -6,10 +6,12 @@ import zlib
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hipjax import radar
+from hipjax.data.masks import holes, with_holes
+from hipjax.data.pictures import is_grey
 from hipjax.io.formats import Layout, to_eight_bits
-from hipjax.masks import holes, with_holes
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -66,7 +68,7 @@ class Preparation:
         """Whether a model would mislead if given images that were only read."""
         return self.changes_units or self.eight_bit or self.crop is not None
 
-    def __call__(self, image: Any) -> np.ndarray:
+    def __call__(self, image: ArrayLike) -> np.ndarray:
         if np.ndim(image) not in (2, 3):
             raise ValueError(f"image: expected [H, W] or [H, W, C], got shape {np.shape(image)}")
         image = np.ma.atleast_3d(np.ma.asarray(image))
@@ -113,6 +115,7 @@ class Preparation:
     def _in_new_units(self, planes: np.ndarray, missing: np.ndarray) -> np.ndarray:
         if planes.dtype.kind != "f":
             # Nothing later could tell that these were integers, so they are dequantised here.
+            # This noise is part of what a stored preparation means, so it is not `dequantise`'s.
             # NumPy promises that `RandomState` gives the same numbers in every release.
             random = np.random.RandomState(zlib.crc32(planes.tobytes()))
             planes = (planes + random.uniform(-0.5, 0.5, planes.shape)).astype(np.float32)
@@ -137,10 +140,3 @@ class Prepared(NamedTuple):
 def kind_of(dtype: np.dtype) -> str:
     """Floats of all widths can be in the same units; integers of two widths are not."""
     return "float" if dtype.kind == "f" else dtype.name
-
-
-def is_grey(pixels: np.ndarray) -> bool:
-    """Whether `[..., bands]` is one band, or grey stored as colour."""
-    if pixels.shape[-1] != 3:
-        return pixels.shape[-1] == 1
-    return not np.ma.filled(pixels[..., 1:] != pixels[..., :1], False).any()

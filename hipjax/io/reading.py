@@ -10,11 +10,11 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hipjax.extras import needs
+from hipjax._core.extras import needs
+from hipjax._core.limits import MAX_PIXELS, pixels_in
+from hipjax.data.masks import with_holes
+from hipjax.data.pictures import is_grey
 from hipjax.io.formats import Layout, Pages, Window, to_eight_bits
-from hipjax.io.preparation import is_grey
-from hipjax.limits import MAX_PIXELS, pixels_in
-from hipjax.masks import with_holes
 
 with needs("io"):
     from hipjax.io.formats import arrays, phoenix, pictures, tiff

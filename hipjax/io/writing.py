@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hipjax.extras import needs
+from hipjax._core.atomic import replacing
+from hipjax._core.extras import needs
+from hipjax.data.masks import holes
 from hipjax.io.formats import Window
 from hipjax.io.reading import Location, Options, opened
-from hipjax.masks import holes
-from hipjax.storage.atomic import replacing
 
 with needs("io"):
     import imagecodecs

@@ -3,7 +3,7 @@
 from jax.typing import ArrayLike
 
 from hipjax import compose
-from hipjax.extras import needs
+from hipjax._core.extras import needs
 from hipjax.plot.panels import check_one, picture
 
 with needs("plot"):

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from hipjax.hip.density import most_probable_labels, pixel_log_prob
 from hipjax.hip.model import Model, label_mask, tables
 from hipjax.hip.sampling import sample
-from hipjax.lifting import HAAR, Lifting
 from hipjax.plot.panels import (
     PANEL_INCHES,
     Figure,
@@ -23,7 +22,8 @@ from hipjax.plot.panels import (
     value_range,
 )
 from hipjax.pyramid import decompose
-from hipjax.training.loop import History
+from hipjax.pyramid.lifting import HAAR, Lifting
+from hipjax.train.loop import History
 
 
 def pyramid(
@@ -58,12 +58,12 @@ def labels(
     maps = most_probable_labels(model, image, missing=missing)
     figure, axes = panels(figure, 1, 1 + len(maps))
     picture(axes[0, 0], image, "image")
-    spreads = np.asarray(model.emissions.log_spread).sum(-1)
+    stds = np.asarray(model.emissions.log_std).sum(-1)
     if model.mixing is not None:
-        spreads = np.einsum("lak,lk->la", np.asarray(model.mixing), spreads)
+        stds = np.einsum("lak,lk->la", np.asarray(model.mixing), stds)
     for level, (axis, chosen) in enumerate(zip(axes[0, 1:], maps, strict=True)):
         used, index = np.unique(np.asarray(chosen), return_inverse=True)
-        ranks = np.argsort(np.argsort(spreads[level, used]))[index]
+        ranks = np.argsort(np.argsort(stds[level, used]))[index]
         axis.imshow(ranks, cmap="viridis", interpolation="nearest")
         axis.set(title=f"labels, level {level}", xticks=[], yticks=[])
     return figure
@@ -104,24 +104,22 @@ def samples(
 
 
 def overview(key: Array, model: Model, *, figure: FigureBase | None = None) -> FigureBase:
-    """What a model learned: each level's spreads and transitions, above some samples."""
+    """What a model learned: each level's stds and transitions, above some samples."""
     levels, size = model.config.levels, (PANEL_INCHES * 4, PANEL_INCHES * 2.8)
     figure = figure or Figure(figsize=size, layout="constrained")
     top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[1.7, 1]).ravel()
     axes, table = top.subplots(2, levels, squeeze=False), jax.device_get(tables(model))
-    log_spreads = np.asarray(model.emissions.log_spread).mean(-1) + np.log(abs(model.scale)).mean()
+    log_stds = np.asarray(model.emissions.log_std).mean(-1) + np.log(abs(model.scale)).mean()
     orders = []
     for level, used in enumerate(np.asarray(label_mask(model)) > 0):
         busyness = (
-            log_spreads[level] @ table.mixing[level].T
-            if model.config.components
-            else log_spreads[level]
+            log_stds[level] @ table.mixing[level].T if model.config.components else log_stds[level]
         )
         orders.append(np.flatnonzero(used)[np.argsort(busyness[used])])
     for level, (above, below) in enumerate(axes.T):
-        spreads = np.sort(np.exp(log_spreads[level, np.asarray(model.active[level]) > 0]))
-        above.semilogy(np.arange(len(spreads)) + 1, spreads, marker=".")
-        above.set(title=f"level {level}", xlabel="Gaussian", ylabel="" if level else "spread")
+        stds = np.sort(np.exp(log_stds[level, np.asarray(model.active[level]) > 0]))
+        above.semilogy(np.arange(len(stds)) + 1, stds, marker=".")
+        above.set(title=f"level {level}", xlabel="Gaussian", ylabel="" if level else "std")
         above.sharey(axes[0, 0])
         parents = orders[level + 1] if level + 1 < levels else np.array([0])
         below.imshow(table.transitions[level][np.ix_(parents, orders[level])], vmin=0, vmax=1)

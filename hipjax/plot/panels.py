@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from hipjax.batch import grid_shape
-from hipjax.extras import needs
+from hipjax._core.extras import needs
+from hipjax.data.shapes import one_image
 
 with needs("plot"):
     from matplotlib.axes import Axes
@@ -33,9 +33,7 @@ def sheet(patches: Any, title: str = "", *, figure: FigureBase | None = None) ->
 
 
 def check_one(image: ArrayLike, channels: int | None) -> None:
-    if len(grid_shape(np.shape(image), channels, "image")) != 2:
-        expected = "[H, W]" if channels is None else f"[H, W, {channels}]"
-        raise ValueError(f"image: expected one image {expected}, got {np.shape(image)}")
+    one_image(np.shape(image), channels)
 
 
 def panels(figure: FigureBase | None, rows: int, columns: int) -> tuple[FigureBase, np.ndarray]:

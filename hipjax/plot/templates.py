@@ -6,7 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from hipjax.plot.panels import Figure, FigureBase, picture, sheet
-from hipjax.templates import Finds, Mixture
+from hipjax.templates import Detections, Mixture
 from hipjax.templates import density as template_density
 
 
@@ -36,7 +36,7 @@ def best_patches(
     return figure
 
 
-def finds(image: ArrayLike, found: Finds, *, figure: FigureBase | None = None) -> FigureBase:
+def finds(image: ArrayLike, found: Detections, *, figure: FigureBase | None = None) -> FigureBase:
     """An image, with a numbered mark on each place that `templates.find` found."""
     figure = figure or Figure(figsize=(6, 6), layout="constrained")
     picture(axis := figure.subplots(), image, "")

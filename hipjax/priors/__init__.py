@@ -10,9 +10,10 @@ from typing import Any
 
 import jax
 
+from hipjax._core import records
+from hipjax._core.limits import MAX_MODEL_BYTES
 from hipjax.hip.model import Model
-from hipjax.limits import MAX_MODEL_BYTES
-from hipjax.storage import records
+from hipjax.priors.schema import HIP
 
 NAMES = ("natural-grey", "natural-colour")
 FOLDER = Path(__file__).parent
@@ -36,4 +37,4 @@ def editions(name: str) -> list[Path]:
 @functools.cache
 def read(path: Path) -> Any:
     """A packaged file, with NumPy arrays, which belong to no trace and no device."""
-    return records.read(path, records.HIP, MAX_MODEL_BYTES, on_host=True)
+    return records.read(path, HIP, MAX_MODEL_BYTES, as_numpy=True)

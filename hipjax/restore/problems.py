@@ -1,7 +1,8 @@
 """Inpainting, upscaling, deblurring and fusion, each as a linear problem for the solver.
 
 All take the `prior`, `key` and `steps` of `solve`, and return floats in the image's own units.
-`channel_axis` is as for `denoise`. Upscaling and deblurring keep a masked array's holes marked.
+`missing` and `channel_axis` are as for `denoise`. Upscaling and deblurring keep a masked array's
+holes marked.
 """
 
 import functools
@@ -12,30 +13,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from hipjax.batch import as_array, looks_like_colour, to_float
+from hipjax._core.compiling import concrete, is_traced, program
+from hipjax._core.devices import automatic
+from hipjax._core.limits import MAX_PIXELS, refuse_huge
+from hipjax._core.numerics import ceil_div, pad_to, to_float
+from hipjax.data import masks
+from hipjax.data.buckets import rounded
+from hipjax.data.inputs import Field, ImageLike, ImagesLike, as_array, infer_channels, prepare
 from hipjax.hip.model import Model
-from hipjax.limits import MAX_PIXELS, refuse_huge
-from hipjax.masks import unmasked
-from hipjax.numerics import ceil_div, on_host, pad_to
 from hipjax.restore import noise, operators
 from hipjax.restore.denoiser import Denoiser
-from hipjax.restore.inputs import as_missing, as_sigma, masked_like, opened, planes_of, shaped_like
+from hipjax.restore.inputs import Opened, as_sigma, fill, of_images, opened
+from hipjax.restore.operators import Size
 from hipjax.restore.registration import shifts_of
 from hipjax.restore.solver import STEPS, Problem, run
 
 MOST_FACTOR = 8
-_REDUCTIONS = {
-    factor: Partial(functools.partial(operators.reduced, factor=factor))
-    for factor in range(1, MOST_FACTOR + 1)
-}
+_REDUCTIONS = {n: functools.partial(operators.reduced, n) for n in range(1, MOST_FACTOR + 1)}
 
 
+@automatic
 def inpaint(
-    image: Any,
-    missing: Any = None,
+    image: ImageLike,
+    missing: Field = None,
     *,
-    sigma: Any = 0.0,
+    sigma: ArrayLike = 0.0,
     prior: Denoiser | Model | None = None,
     key: Array | None = None,
     steps: int = STEPS,
@@ -45,18 +49,25 @@ def inpaint(
 
     What they hold is ignored. The others stay as they are, unless they have noise of `sigma`.
     """
-    start, missing = opened(image, missing, channel_axis, needs_holes=True)
-    planes = operators.masked(missing, start)
-    problem = Problem(Partial(operators.masked, missing), planes, as_sigma(sigma, planes))
-    result = run(problem, start, prior, key, steps, separable=True)
-    return shaped_like(jnp.where(missing[..., None] | (problem.sigma > 0), result, planes), image)
+    if missing is None and isinstance(image, np.ma.MaskedArray):
+        missing = masks.holes(image)
+    if (found := opened(image, missing, channel_axis)._replace(is_masked=False)).missing is None:
+        raise ValueError("missing: expected booleans [H, W], or a masked array as the image")
+    planes, size = found.planes, found.size
+    problem = Problem(
+        Partial(operators.holed, found.missing, size), planes, as_sigma(sigma, planes), size, size
+    )
+    result = run(problem, found.filled, prior, key, steps, separable=True)
+    return found.result(jnp.where(found.missing[..., None] | (problem.sigma > 0), result, planes))
 
 
+@automatic
 def upscale(
-    image: Any,
+    image: ImageLike,
     factor: int,
     *,
-    sigma: Any = 0.0,
+    missing: Field = None,
+    sigma: ArrayLike = 0.0,
     prior: Denoiser | Model | None = None,
     key: Array | None = None,
     steps: int = STEPS,
@@ -64,18 +75,22 @@ def upscale(
     max_pixels: int = MAX_PIXELS,
 ) -> Any:
     """The image, `factor` times as large each way, of which this is the bicubic reduction."""
-    planes, _ = opened(image, None, channel_axis)
-    _check_factor(factor, planes.shape, max_pixels)
-    problem = Problem(_REDUCTIONS[factor], planes, as_sigma(sigma, planes))
-    start = _enlarged(planes, int(factor))
-    return masked_like(run(problem, start, prior, key, steps, separable=True), image)
+    found = opened(image, missing, channel_axis)
+    large, planes = _enlarged(factor, found, max_pixels), found.filled
+    problem = Problem(
+        Partial(_REDUCTIONS[factor], found.size), planes, as_sigma(sigma, planes), large, found.size
+    )
+    start = operators.enlarged(int(factor), found.size, planes)
+    return found.result(run(problem, start, prior, key, steps, separable=True), factor)
 
 
+@automatic
 def deblur(
-    image: Any,
-    kernel: Any,
-    sigma: Any = None,
+    image: ImageLike,
+    kernel: ImageLike,
+    sigma: ArrayLike | None = None,
     *,
+    missing: Field = None,
     prior: Denoiser | Model | None = None,
     key: Array | None = None,
     steps: int = STEPS,
@@ -86,29 +101,30 @@ def deblur(
     The kernel `[h, w]` is the picture of a point at `[h // 2, w // 2]`, and is scaled to add up to
     one. Nothing is assumed beyond the image's edges. By default `sigma` is estimated.
     """
-    (planes, missing), kernel = opened(image, None, channel_axis), to_float(as_array(kernel))
-    total = on_host(kernel.sum())
-    if kernel.ndim != 2 or (total is not None and not 0 < total < np.inf):
-        raise ValueError(f"kernel: expected [h, w] with a positive sum, got shape {kernel.shape}")
-    (height, width, _), (rows, columns) = planes.shape, ((n - 1) // 2 for n in kernel.shape)
-    # Lengths with small factors keep the Fourier transforms fast.
-    shape = [_smooth(n + m - 1) for n, m in zip((height, width), kernel.shape, strict=True)]
-    widths = [(rows, shape[0] - height - rows), (columns, shape[1] - width - columns), (0, 0)]
-    kernel = pad_to(kernel[::-1, ::-1] / kernel.sum(), tuple(shape))
-    spectrum = jnp.fft.rfft2(kernel.astype(planes.dtype)).conj()[..., None]
-    operator = Partial(operators.blurred, spectrum, jnp.zeros((height, width, 0), kernel.dtype))
-    problem = Problem(operator, planes, noise.level(planes, sigma, "gaussian", missing))
-    result = run(problem, jnp.pad(planes, widths, "edge"), prior, key, steps, separable=True)
-    return masked_like(result[rows : rows + height, columns : columns + width], image)
+    found, point = opened(image, missing, channel_axis), as_array(kernel, "kernel")
+    total = concrete(point.sum())
+    if point.ndim != 2 or (total is not None and not 0 < total < np.inf):
+        raise ValueError(f"kernel: expected [h, w] with a positive sum, got shape {point.shape}")
+    planes, corner = found.filled, tuple((n - 1) // 2 for n in point.shape)
+    level = noise.level(planes, found.missing, found.size, sigma, "gaussian")
+    # The unknown reaches beyond the edges. Lengths with small factors keep the transforms fast.
+    size = tuple(_smooth(n + m - 1) for n, m in zip(found.size, point.shape, strict=True))
+    shape = size if is_traced(planes) else tuple(map(rounded, size))
+    spectrum, observed, start = _widened(shape, corner, planes, point, found.size)
+    problem = Problem(
+        Partial(operators.blurred, spectrum, found.size), observed, level, size, found.size
+    )
+    return found.result(run(problem, start, prior, key, steps, separable=True), corner=corner)
 
 
+@automatic
 def fuse(
-    frames: Any,
-    shifts: Any = None,
+    frames: ImagesLike,
+    shifts: Field = None,
     factor: int = 1,
     *,
-    sigma: Any = None,
-    missing: Any = None,
+    sigma: ArrayLike | None = None,
+    missing: Field = None,
     prior: Denoiser | Model | None = None,
     key: Array | None = None,
     steps: int = STEPS,
@@ -126,54 +142,78 @@ def fuse(
         prior, key, steps: as for `solve`.
         max_pixels: a larger result is refused.
     """
-    if len(sizes := {np.shape(frame) for frame in frames}) != 1:
-        raise ValueError(f"frames: expected one or more of one size, got {sorted(sizes)[:3]}")
-    if looks_like_colour(shape := (len(frames), *min(sizes))) and len(shape) == 3:
-        raise ValueError(f"frames: got {shape}, which looks like one colour image. Pass a list.")
-    if any(map(np.ma.is_masked, frames)):
-        frames = np.ma.stack(list(frames))
-    missing = as_missing(missing, frames, (len(frames), *min(sizes)[:2]), needed=False)
-    stack = jnp.stack(
-        [planes_of(unmasked(x), f"frames[{n}]", missing[n]) for n, x in enumerate(frames)]
+    prepared = prepare(
+        frames,
+        infer_channels(frames, None, strict=False),
+        missing=missing,
+        name="frames",
+        finite=True,
     )
-    _check_factor(factor, stack.shape[1:], max_pixels)
-    if shifts is None or sigma is None:
-        whole = jax.vmap(operators.filled)(stack, (~missing[..., None]).astype(stack.dtype))
-    if shifts is None:
-        shifts = shifts_of(whole)
+    if len(sizes := set(prepared.shapes)) != 1:
+        raise ValueError(f"frames: expected one or more of one size, got {sorted(sizes)[:3]}")
+    found = of_images(prepared, "frames")
+    stack, size, large = found.planes, found.size, _enlarged(factor, found, max_pixels)
+    unseen, whole = jnp.zeros(stack.shape[:3], bool), stack
+    if found.missing is not None:
+        unseen, whole = found.missing, jax.vmap(fill, (0, 0, None))(stack, found.missing, size)
     if sigma is None:
-        each = jax.vmap(lambda x, holes: noise.level(x, None, "gaussian", holes))(whole, missing)
-        sigma = jnp.nanmedian(each)
-    shifts = jnp.asarray(shifts, stack.dtype)
-    finite = on_host(jnp.isfinite(shifts).all())
-    if shifts.shape != (len(stack), 2) or not (finite is None or finite):
-        raise ValueError(f"shifts: expected finite numbers {(len(stack), 2)}, got {shifts.shape}")
-    missing |= ~operators.in_view(shifts, stack.shape[1:3])
-    operator = Partial(operators.framed, shifts, missing)
-    problem = Problem(operator, operators.masked(missing, stack), as_sigma(sigma, stack))
-    start = _shift_and_add(shifts, missing, problem.observed, int(factor))
-    return shaped_like(run(problem, start, prior, key, steps, separable=True), frames[0])
+        sigma = jnp.nanmedian(
+            jax.vmap(lambda x, holes: noise.level(x, holes, size, None, "gaussian"))(whole, unseen)
+        )
+    moves = shifts_of(whole, size) if shifts is None else jnp.asarray(shifts, stack.dtype)
+    finite = concrete(jnp.isfinite(moves).all())
+    if moves.shape != (len(stack), 2) or not (finite is None or finite):
+        raise ValueError(f"shifts: expected finite numbers {(len(stack), 2)}, got {moves.shape}")
+    unseen, observed, start = _shift_and_add(int(factor), moves, unseen, stack, size)
+    problem = Problem(
+        Partial(operators.framed, moves, unseen, size),
+        observed,
+        as_sigma(sigma, stack),
+        large,
+        size,
+    )
+    return found.result(run(problem, start, prior, key, steps, separable=True), factor)
 
 
-_enlarged = jax.jit(operators.enlarged, static_argnums=1)
+@program(0, 1)
+def _widened(
+    shape: tuple[int, ...], corner: tuple[int, ...], planes: Array, kernel: Array, size: Size
+) -> tuple[Array, Array, Array]:
+    """In this shape: the kernel's spectrum, the image, and the image with its edges repeated."""
+    kernel, start = to_float(kernel).astype(planes.dtype), planes
+    spectrum = jnp.fft.rfft2(pad_to(kernel[::-1, ::-1] / kernel.sum(), shape)).conj()[..., None]
+    for axis, length in enumerate(shape):
+        start = jnp.take(
+            start, jnp.clip(jnp.arange(length) - corner[axis], 0, size[axis] - 1), axis, mode="clip"
+        )
+    return spectrum, pad_to(planes, start.shape), start
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _shift_and_add(shifts: Array, missing: Array, frames: Array, factor: int) -> Array:
+@program(0)
+def _shift_and_add(
+    factor: int, shifts: Array, missing: Array, frames: Array, size: Size
+) -> tuple[Array, Array, Array]:
+    """Where the frames say nothing of the scene, what they say elsewhere, and a first guess."""
+    missing |= ~operators.in_view(shifts, frames.shape[1:3], size)
+    frames = operators.masked(missing, frames)
     whole = jnp.round(factor * shifts) / factor  # Interpolation would make some weights negative.
 
     def added(frames: Array) -> Array:
         like = jnp.zeros_like(frames[0]).repeat(factor, 0).repeat(factor, 1)
-        transposed = jax.vjp(functools.partial(operators.framed, whole, missing), like)[1]
+        transposed = jax.vjp(functools.partial(operators.framed, whole, missing, size), like)[1]
         return factor**2 * transposed(frames)[0]
 
-    return operators.filled(added(frames), added(jnp.ones_like(frames[..., :1])))
+    sums = added(frames), added(jnp.ones_like(frames[..., :1]))
+    return missing, frames, operators.filled(*sums, (factor * size[0], factor * size[1]))
 
 
-def _check_factor(factor: Any, shape: tuple[int, ...], max_pixels: int) -> None:
+def _enlarged(factor: int, found: Opened, max_pixels: int) -> Size:
+    """The size of a result, if it may be made."""
     if not isinstance(factor, int | np.integer) or not 1 <= factor <= MOST_FACTOR:
         raise ValueError(f"factor: expected a static integer, 1 to {MOST_FACTOR}, got {factor!r}")
-    refuse_huge((factor * shape[0], factor * shape[1], shape[2]), max_pixels)
+    size = tuple(int(factor) * n for n in found.size)
+    refuse_huge((*size, found.planes.shape[-1]), max_pixels)
+    return size
 
 
 def _smooth(length: int) -> int:

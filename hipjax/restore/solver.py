@@ -1,6 +1,5 @@
 """Linear observations under the prior, by turns of fitting the data and of Tweedie's formula."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,14 +9,20 @@ import numpy as np
 from jax import Array
 from jax.scipy.sparse.linalg import cg
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from hipjax import chunks
-from hipjax.batch import check_counts
+from hipjax._core.aliases import renamed
+from hipjax._core.compiling import concrete, loop, program
+from hipjax._core.devices import automatic
+from hipjax._core.numerics import contract, divide, root, to_float
+from hipjax.data.inputs import ImageLike, as_array, prepare_one
+from hipjax.data.shapes import check_counts
 from hipjax.hip.model import Model
-from hipjax.numerics import contract, divide, on_host
 from hipjax.restore import scores
 from hipjax.restore.denoiser import Denoiser, copies, over_planes, resolve
-from hipjax.restore.inputs import as_sigma, planes_of, shaped_like
+from hipjax.restore.inputs import as_sigma, random_like
+from hipjax.restore.operators import Size, cropped, inside
 
 Operator: TypeAlias = Callable[[Array], Array]
 
@@ -33,25 +38,32 @@ TRUST, FLOOR, ITERATIONS = 0.5, 1e-4, 12
 
 
 class Problem(NamedTuple):
-    """`observed = operator(image) + sigma * noise`, for an image `[H, W, C]`."""
+    """`observed = operator(image) + sigma * noise`, for an image `[H, W, C]` of this true `size`.
+
+    `seen` is the true size of observations `[..., h, w, C]`, if they may be padded.
+    """
 
     operator: Partial
     observed: Array
     sigma: Array
+    size: Size
+    seen: Size | None = None
 
 
+@renamed(spread="std")
 class Uncertain(NamedTuple):
     """The mean and the standard deviation of each value over approximate posterior samples."""
 
     mean: Array
-    spread: Array
+    std: Array
 
 
+@automatic
 def solve(
     operator: Operator,
-    observed: Any,
-    start: Any,
-    sigma: Any = 0.0,
+    observed: ArrayLike,
+    start: ImageLike,
+    sigma: ArrayLike = 0.0,
     *,
     prior: Denoiser | Model | None = None,
     key: Array | None = None,
@@ -68,27 +80,28 @@ def solve(
         key: with one, the result is an approximate sample of the posterior instead.
         steps: more are slower and may be better.
     """
-    planes, observed = planes_of(start, "start"), jnp.asarray(observed)
-    shape = jax.ShapeDtypeStruct(np.shape(start), planes.dtype)
+    prepared = prepare_one(as_array(start, "start"), channel_axis=True, name="start")
+    start, observed = to_float(prepared.parts[0].images), jnp.asarray(observed)
+    planes, shape = jnp.atleast_3d(start), jax.ShapeDtypeStruct(start.shape, start.dtype)
     if (expected := jax.eval_shape(operator, shape)).shape != observed.shape:
         raise ValueError(
             f"observed: expected the operator's {expected.shape}, got {observed.shape}"
         )
-    if (finite := on_host(jnp.isfinite(observed).all())) is not None and not finite:
+    if (finite := concrete(jnp.isfinite(observed).all())) is not None and not finite:
         raise ValueError("observed: it holds NaN or infinity. Have the operator zero such values.")
     operator = operator if isinstance(operator, Partial) else Partial(operator)
-    real = Partial(_real_of_grey if np.ndim(start) == 2 else _real_of, operator)
+    real = Partial(_real_of_grey if start.ndim == 2 else _real_of, operator)
     observed = _real(observed.astype(expected.dtype)).astype(planes.dtype)
-    if (fault := on_host(_nonlinearity(real, planes))) is not None and not fault < 1e-2:
+    if (fault := concrete(_nonlinearity(real, planes))) is not None and not fault < 1e-2:
         raise ValueError("operator: expected a linear function. Take any offset from `observed`.")
-    problem = Problem(real, observed, as_sigma(sigma, planes))
+    problem = Problem(real, observed, as_sigma(sigma, planes), planes.shape[:2])
     # A flat start says nothing of the contrast, so the data must.
     is_flat = (planes == planes[:1, :1]).all()
-    if (known := on_host(is_flat)) is None or known:
+    if (known := concrete(is_flat)) is None or known:
         exact = problem._replace(sigma=0 * problem.sigma)
-        fitted = _fitted(exact, planes, 1.0, FLOOR * _gain(real, planes), None)
+        fitted = _fitted(exact, planes, 1.0, FLOOR * _gain(problem, planes), None)
         planes = jnp.where(is_flat, fitted, planes)
-    return shaped_like(run(problem, planes, prior, key, steps, separable=False), start)
+    return run(problem, planes, prior, key, steps, separable=False).reshape(start.shape)
 
 
 def uncertainty(
@@ -99,14 +112,17 @@ def uncertainty(
         raise ValueError(f"count: expected at least 2, got {count}")
     keys = jax.random.split(key, count)
     first = function(*arguments, key=keys[0], **options)
+    unit = jnp.maximum(
+        abs(np.ma.getdata(first) if np.ma.isMA(first) else first).max(), 1e-30
+    )  # Or squares might underflow.
 
     def add(sums: tuple[Array, Array], key: Array) -> tuple[Array, Array]:
-        apart = function(*arguments, key=key, **options) - first
+        apart = (function(*arguments, key=key, **options) - first) / unit
         return sums[0] + apart, sums[1] + apart**2
 
-    total, squares = chunks.loop(add, (0 * first, 0 * first), keys[1:])
+    total, squares = loop(add, (0 * first, 0 * first), keys[1:])
     variance = jnp.maximum(squares - total**2 / count, 0) / (count - 1)
-    return Uncertain(first + total / count, jnp.sqrt(variance))
+    return Uncertain(first + unit * total / count, unit * root(variance))
 
 
 def run(
@@ -122,65 +138,68 @@ def run(
     Such a problem is solved plane by plane, in the memory that a grey image takes.
     """
     check_counts(steps=steps)
-    levels = _levels(start, problem.sigma, steps)
+    levels, is_flat = _levels(start, problem.sigma, steps, problem.size)
     denoiser = resolve(prior, levels[-1], levels[0])
     if not separable:
-        return _iterate(denoiser, levels, key, problem, start)
+        return jnp.where(is_flat, start, _iterate(denoiser, levels, key, problem, start))
 
     problem = problem._replace(sigma=problem.sigma * copies(problem.observed))
 
-    def one(start: Array, observed: Array) -> Array:
-        # The planes' noise must differ, and this is all that tells them apart.
-        seed = jax.lax.bitcast_convert_type(observed.mean(dtype=jnp.float32), jnp.uint32)
-        own = None if key is None else jax.random.fold_in(key, seed)
+    def one(number: Array, start: Array, observed: Array) -> Array:
+        own = None if key is None else jax.random.fold_in(key, number)
         return _iterate(denoiser, levels, own, problem._replace(observed=observed), start)
 
-    return over_planes(one, start, problem.observed)
+    return jnp.where(is_flat, start, over_planes(one, problem.size, start, problem.observed))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _levels(start: Array, sigma: Array, steps: int) -> Array:
-    spread = jnp.sqrt((start - start[:1, :1]).var((0, 1)).mean())
-    last = jnp.maximum(
-        jnp.maximum(LAST * spread, LAST_IN_NOISE * sigma), jnp.finfo(start.dtype).tiny ** 0.5
-    )
-    return jnp.geomspace(jnp.maximum(FIRST * spread, last), last, steps, dtype=start.dtype)
+@program(2)
+def _levels(start: Array, sigma: Array, steps: int, size: Size) -> tuple[Array, Array]:
+    """The noise levels; and whether there is no contrast and no noise, and so nothing to do."""
+    apart, real = cropped(start - start[:1, :1], size), inside(start.shape[:2], size)[..., None]
+    peak = jax.lax.stop_gradient(abs(apart).max())  # In tiny units, squares would underflow.
+    std = peak * root(divide(apart, peak).var((0, 1), where=real).mean())
+    last = jnp.maximum(LAST * std, LAST_IN_NOISE * sigma)
+    last = jnp.where(is_flat := last <= jnp.finfo(start.dtype).tiny, 1, last)
+    return jnp.geomspace(jnp.maximum(FIRST * std, last), last, steps, dtype=start.dtype), is_flat
 
 
 def _iterate(
     denoiser: Denoiser, levels: Array, key: Array | None, problem: Problem, start: Array
 ) -> Array:
-    steps, floor = len(levels), FLOOR * _gain(problem.operator, start)
+    steps, floor = len(levels), FLOOR * _gain(problem, start)
     # A sample is the last step of a chain with fresh noise, and wants none of the three.
     momentum, memory, averaged = (MOMENTUM, MEMORY, AVERAGED) if key is None else (0, 0, 0)
     shares = np.arange(steps) >= min(round((1 - averaged) * steps), steps - 1)
 
-    def step(state: tuple[Array, ...], item: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: PyTree, item: tuple[Array, ...]) -> PyTree:
         (guess, last, carried, total), (number, level, share) = state, item
         own = None if key is None else jax.random.fold_in(key, number)
         noisy = _fitted(problem, guess, level, floor, own) + carried
         turn = 0 if denoiser.cascade is None else number + number // 16
-        score = functools.partial(scores.score, denoiser.model, number=number, turn=turn)
-        change = level * over_planes(score, (noisy - noisy[:1, :1]) / level)
+
+        def score(_: Array, plane: Array) -> Array:
+            return scores.score(denoiser.model, plane, problem.size, number, turn)
+
+        change = level * over_planes(score, problem.size, (noisy - noisy[:1, :1]) / level)
         image, carried = noisy + change, -memory * change
         guess = image + momentum * (image - last) - carried
         return guess, image, carried, total + share * (image - start)
 
     items = np.arange(steps, dtype=np.int32), levels, (shares / shares.sum()).astype(start.dtype)
-    image = start + chunks.loop(step, (start, start, 0 * start, 0 * start), items)[-1]
+    image = start + loop(step, (start, start, 0 * start, 0 * start), items)[-1]
     return jnp.where(problem.sigma > 0, image, _fitted(problem, image, levels[-1], floor, None))
 
 
-@jax.jit
+@program()
 def _fitted(problem: Problem, image: Array, level: Array, floor: Array, key: Array | None) -> Array:
     """The image nearest to both the data and `image`, which is taken to be off by `level`.
 
     It is solved among the observations, where no noise at all is an ordinary case.
     """
-    operator, observed, sigma = problem
+    operator, observed, sigma, size, _ = problem
     if key is not None:
         keys = jax.random.split(key)
-        observed += sigma * jax.random.normal(keys[0], observed.shape, observed.dtype)
+        observed += sigma * random_like(jax.random.normal, keys[0], observed, problem.seen)
     seen, transposed = jax.vjp(operator, image)
     ridge = TRUST * (sigma / level) ** 2 + floor
     dual, _ = cg(
@@ -191,23 +210,24 @@ def _fitted(problem: Problem, image: Array, level: Array, floor: Array, key: Arr
     )
     image += level * transposed(dual)[0]
     if key is not None:
-        image += level * jax.random.normal(keys[1], image.shape, image.dtype)
+        image += level * random_like(jax.random.normal, keys[1], image, size)
     return image
 
 
-def _probe(like: Array) -> Array:
-    return jax.random.uniform(jax.random.key(0), like.shape, like.dtype)
+def _probe(like: Array, size: Size | None = None) -> Array:
+    """A fixed image with no structure, by which to measure an operator. It is no sample."""
+    return random_like(jax.random.uniform, jax.random.key(0), like, size)
 
 
-@jax.jit
-def _gain(operator: Operator, like: Array) -> Array:
+@program()
+def _gain(problem: Problem, like: Array) -> Array:
     """About the operator's largest squared singular value."""
-    seen, transposed = jax.vjp(operator, _probe(like))
+    seen, transposed = jax.vjp(problem.operator, _probe(like, problem.size))
     gain = divide(_energy(transposed(seen)[0]), _energy(seen))
     return jnp.where(gain > 0, gain, 1)
 
 
-@jax.jit
+@program()
 def _nonlinearity(operator: Operator, like: Array) -> Array:
     once = operator(probe := _probe(like))
     return jnp.sqrt(divide(_energy(operator(-2 * probe) + 2 * once), _energy(once)))

@@ -1,68 +1,61 @@
-"""Questions to a template mixture about given patches."""
+"""How well a template mixture explains given patches."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from hipjax import chunks
-from hipjax.batch import as_array, grid_shape, to_float
-from hipjax.templates import mixture
-from hipjax.templates.mixture import Mixture, Terms
+from hipjax._core import chunks
+from hipjax._core.compiling import Static
+from hipjax.data import engine
+from hipjax.data.batch import Planes
+from hipjax.data.inputs import ImagesLike
+from hipjax.templates import inputs, mixture
+from hipjax.templates.mixture import Mixture, Quadratic
 
 
-def log_ratio(mix: Mixture, patches: ArrayLike) -> Array:
+def log_ratio(mix: Mixture, patches: ImagesLike) -> Array:
     """`log P(patch) / P_null(patch)` of `[..., H, W]`, whatever their brightness and contrast."""
-    return ask(_log_ratio, *checked(mix, patches))
+    return _apply(_log_ratio, mix, patches)
 
 
-def posterior(mix: Mixture, patches: ArrayLike) -> Array:
+def posterior(mix: Mixture, patches: ImagesLike) -> Array:
     """Pr(template, pose | patch), `[..., count, poses]`, for the rows of `mix.poses.table()`."""
-    return ask(_posterior, *checked(mix, patches))
+    return _apply(_posterior, mix, patches)
 
 
-def correlations(mix: Mixture, patches: ArrayLike) -> Array:
+def correlations(mix: Mixture, patches: ImagesLike) -> Array:
     """`[..., count, poses]`, each within [-1, 1]; 0 where the patch is flat."""
-    return ask(_correlations, *checked(mix, patches))
+    return _apply(_correlations, mix, patches)
 
 
-def checked(mix: Mixture, patches: Any, name: str = "patches") -> tuple[Mixture, Any]:
+def _apply(
+    function: Callable[[Quadratic, Array], Array], mix: Mixture, patches: ImagesLike
+) -> Array:
+    """`function` takes the terms and correlations `[poses, count, N]` to a result `[N, ...]`."""
     mixture.check_mixture(mix)
-    patches = as_array(patches)
-    grid_shape(patches.shape, None, name)
-    return mix, patches
+    return engine.apply(_of_batch, (Static(function), mix), inputs.checked(patches), "fixed")
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def ask(question: Callable[[Terms, Array], Array], mix: Mixture, patches: Array) -> Array:
-    """`question` takes the terms and correlations `[poses, count, N]` to an answer `[N, ...]`."""
+def _of_batch(given: tuple[Static, Mixture], planes: Planes) -> Array:
+    mix, patches = mixture.in_common_type(given[1], planes.pixels[:, 0])
+    laid = mixture.posed(mix.filters, mix.poses, mix.frame(patches.shape), mix.design.fine)
+    terms = mixture.weighted_terms(mix, laid)
 
-    def of_batch(mix: Mixture, patches: Array) -> Array:
-        laid = mixture.posed(mix.filters, mix.poses, mix.frame(patches.shape), mix.design.fine)
-        terms = mixture.weighted_terms(mix, laid)
+    def chunk(patches: Array) -> tuple[None, Array]:
+        pixels = mixture.as_columns(patches, mix.design.coarse)
+        return None, given[0].value(terms, mixture.correlations(laid, pixels))
 
-        def chunk(patches: Array) -> tuple[None, Array]:
-            pixels = mixture.as_columns(patches, mix.design.coarse)
-            return None, question(terms, mixture.correlations(laid, pixels))
-
-        return chunks.map_items(chunk, (patches,), terms.linear.size)[1]
-
-    mix, flat = mixture.in_common_type(mix, to_float(patches).reshape(-1, *patches.shape[-2:]))
-    answer = chunks.folding_vmap(of_batch)(mix, flat)
-    return answer.reshape(patches.shape[:-2] + answer.shape[1:])
+    return chunks.map_items(chunk, (patches,), terms.linear.size)[1]
 
 
-def _log_ratio(terms: Terms, c: Array) -> Array:
+def _log_ratio(terms: Quadratic, c: Array) -> Array:
     return mixture.softmax(terms.at(c))[1]
 
 
-def _posterior(terms: Terms, c: Array) -> Array:
+def _posterior(terms: Quadratic, c: Array) -> Array:
     return mixture.softmax(terms.at(c))[0].T
 
 
-def _correlations(_: Terms, c: Array) -> Array:
+def _correlations(_: Quadratic, c: Array) -> Array:
     return jnp.transpose(c)

@@ -4,19 +4,21 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from hipjax.batch import to_float
-from hipjax.chunks import map_items
-from hipjax.numerics import all_finite, contract, select
-from hipjax.status import Info, Status, judge
-from hipjax.templates import mixture
-from hipjax.templates.inputs import as_background, as_patch_weights, as_patches
+from hipjax._core import loops
+from hipjax._core.chunks import map_items
+from hipjax._core.compiling import program
+from hipjax._core.numerics import all_finite, cast_like, contract, select, to_float
+from hipjax._core.status import Info, Status, judge
+from hipjax.data.inputs import Field, ImagesLike
+from hipjax.templates import inputs, mixture
 from hipjax.templates.mixture import Mixture
 
 PRIOR = 1.0
@@ -45,63 +47,57 @@ class Statistics(NamedTuple):
 
     counts: Array
     patches: Array
-    by_correlation: Any
-    squares: Any
+    by_correlation: PyTree
+    squares: PyTree
     log_ratio: Array
     total: Array
 
 
 def em_step(
     mix: Mixture,
-    patches: ArrayLike,
-    background: Any = None,
+    patches: ImagesLike,
+    background: inputs.Background = None,
     *,
-    weights: Any = None,
+    weights: Field = None,
     previous: ArrayLike = -math.inf,
     tolerance: ArrayLike = 0.0,
 ) -> tuple[Mixture, Info]:
     """One step of EM, which never lowers the objective: the penalised log-ratio for each pixel.
 
-    `background` is what `init` was given. The other arguments
-    are those of `hipjax.em_step`.
+    `background` is by default the mixture's own null. The other arguments are those of
+    `hipjax.em_step`.
     """
     mixture.check_mixture(mix)
-    patches = as_patches(patches)
-    background = as_background(background, patches.shape[1:])
-    weights = as_patch_weights(weights, len(patches))
-    return step(mix, patches, weights, background, 1.0, previous, tolerance)[:2]
+    data = *inputs.with_weights(patches, weights), *inputs.null_of(mix, background)
+    return step(mix, *data, previous, tolerance)[:2]
 
 
-@jax.jit
+@program()
 def step(
     mix: Mixture,
     patches: Array,
     weights: Array,
     background: Array | None,
-    share: ArrayLike,
+    is_used: ArrayLike,
     previous: ArrayLike,
     tolerance: ArrayLike,
 ) -> tuple[Mixture, Info, Array]:
-    """`em_step`, and what each template is then worth: its patches' expected log-ratio.
+    """`em_step`, and each template's expected log-ratio on its patches after it.
 
-    With a `share` of 0 the null is white noise, and no second program has to be compiled.
+    Unless the background `is_used`, the null is white noise, with no second program to compile.
     """
-    mix, patches = mixture.in_common_type(mix, to_float(patches))
-    null = functools.partial(with_null, background=background, share=share)
-    weights = weights.astype(patches.dtype)
-    stats = statistics(mix, patches, weights)
-    frame = mix.frame(patches.shape)
-    new, info, worth = update(mix, stats, null, frame, previous, tolerance)
-    pictures = (
-        new.filters if background is None and mix.design.fine == 1 else _pictures(new, stats, frame)
+    wide, patches = mixture.in_common_type(mix, patches)
+    null = functools.partial(with_null, background=background, is_used=is_used)
+    stats, frame = (
+        statistics(wide, patches, weights.astype(patches.dtype)),
+        mix.frame(patches.shape),
     )
-    return (
-        dataclasses.replace(
-            new, templates=select(info.status == Status.NOT_FINITE, mix.templates, pictures)
-        ),
-        info,
-        worth,
-    )
+    new, info, expected = update(wide, stats, null, frame, previous, tolerance)
+    is_plain = jnp.logical_not(background is not None and is_used) & (mix.design.fine == 1)
+    pictures = jnp.where(is_plain, new.filters, _pictures(new, stats, frame))
+    pictures = select(info.status == Status.NOT_FINITE, wide.templates, pictures)
+    new = dataclasses.replace(new, templates=pictures, background=mix.background)
+    return cast_like(new, mix), info, expected.astype(mix.weights.dtype)
 
 
 def _pictures(mix: Mixture, stats: Statistics, frame: tuple[int, int]) -> Array:
@@ -139,7 +135,7 @@ def statistics(mix: Mixture, patches: Array, weights: Array) -> Statistics:
     return map_items(chunk, (patches, weights), terms.linear.size)[0]
 
 
-def with_null(mix: Mixture, background: Array | None, share: ArrayLike) -> Mixture:
+def with_null(mix: Mixture, background: Array | None, is_used: ArrayLike) -> Mixture:
     """The mixture with `inflation` measured on null patches; white noise needs none."""
     if background is None:
         return dataclasses.replace(mix, inflation=jnp.ones_like(mix.inflation))
@@ -155,7 +151,7 @@ def with_null(mix: Mixture, background: Array | None, share: ArrayLike) -> Mixtu
     c = (pairs - sums * jnp.roll(sums, 1, 1) / (freedom + 1)) * norms * jnp.roll(norms, 1, 1)
     typical = (c**2).mean(-1, keepdims=True) * freedom
     inflation = measured + MARGIN * jnp.maximum(typical - 1, 0.1)
-    return dataclasses.replace(mix, inflation=1 + share * (inflation.T - 1))
+    return dataclasses.replace(mix, inflation=jnp.where(is_used, inflation.T, 1))
 
 
 def update(
@@ -179,21 +175,25 @@ def update(
         found / found.sum(0, keepdims=True),
         jnp.asarray(mix.poses.table(), weights.dtype),
     )
-    new, worth = _ascend(
+    new, expected_log_ratio = _ascend(
         dataclasses.replace(mix, weights=weights, centres=centres), stats, null, frame
     )
     status = judge(objective, all_finite((stats, new)), previous, tolerance)
-    return select(status == Status.NOT_FINITE, mix, new), Info(objective, status, counts < 1), worth
+    return (
+        select(status == Status.NOT_FINITE, mix, new),
+        Info(objective, status, counts < 1),
+        expected_log_ratio,
+    )
 
 
 class _Point(NamedTuple):
-    """For each template: parameters, their worth, and the steps that should raise it."""
+    """For each template: parameters, their expected log-ratio, and the steps to raise it."""
 
     filters: Array
     strengths: Array
     inflation: Array
-    worth: Array
-    turn: Array
+    expected_log_ratio: Array
+    direction: Array
     log_factor: Array
 
 
@@ -203,7 +203,7 @@ def _ascend(
     """Raise each template's expected log-ratio, taking only the steps that do."""
     counts = stats.counts + PRIOR / len(stats.counts)
 
-    def worth(filters: Array, strengths: Array) -> tuple[Array, Any]:
+    def value_of(filters: Array, strengths: Array) -> tuple[Array, tuple[Array, ...]]:
         trial = null(dataclasses.replace(mix, filters=filters, strengths=strengths))
         laid = mixture.posed(filters, mix.design.poses, frame, mix.design.fine)
         terms = mixture.terms(trial, laid)
@@ -216,23 +216,23 @@ def _ascend(
         return value.sum(), (value.sum(0), trial.inflation, pull.sum(0), push.sum(0), most)
 
     def measure(filters: Array, strengths: Array) -> _Point:
-        gradients, extras = jax.grad(worth, (0, 1), has_aux=True)(filters, strengths)
+        gradients, extras = jax.grad(value_of, (0, 1), has_aux=True)(filters, strengths)
         value, inflation, pull, push, most = extras
-        # Under white noise, a whole turn takes a template to the mean of its patches.
-        turn = gradients[0] / jnp.maximum(push, 1e-3 * most)[:, None, None]
+        # Under white noise, a whole step takes a template to the mean of its patches.
+        direction = gradients[0] / jnp.maximum(push, 1e-3 * most)[:, None, None]
         # The best strength makes the law's mean correlation the observed one, and for a mean
         # of c is nearly proportional to c / (1 - c^2).
         means = jnp.clip(
             jnp.stack([pull, pull - strengths * gradients[1]]) / most[None], 1e-3, 0.9999
         )
         observed, expected = jnp.log(means / (1 - means**2))
-        return _Point(filters, strengths, inflation, value, turn, observed - expected)
+        return _Point(filters, strengths, inflation, value, direction, observed - expected)
 
     def step(_: Array, state: tuple[_Point, Array]) -> tuple[_Point, Array]:
         best, length = state
-        filters = mixture.normalised(best.filters + length[:, None, None] * best.turn)
+        filters = mixture.normalised(best.filters + length[:, None, None] * best.direction)
         trial = measure(filters, best.strengths * jnp.exp(jnp.minimum(length, 1) * best.log_factor))
-        rose = trial.worth > best.worth
+        rose = trial.expected_log_ratio > best.expected_log_ratio
         best = jax.vmap(select)(rose, trial, best)
         return best, jnp.where(rose, length, length / 4)
 
@@ -241,7 +241,7 @@ def _ascend(
     start = _Point(
         mix.filters, mix.strengths, mix.inflation, zeros - jnp.inf, 0 * mix.filters, zeros
     )
-    best, _ = lax.fori_loop(0, ASCENT_STEPS + 1, step, (start, zeros + 1))
+    best, _ = loops.fori_loop(ASCENT_STEPS + 1, step, (start, zeros + 1))
     return dataclasses.replace(
         mix, filters=best.filters, strengths=best.strengths, inflation=best.inflation
-    ), best.worth
+    ), best.expected_log_ratio

@@ -2,18 +2,21 @@
 
 import dataclasses
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from hipjax._core.numerics import contract, to_float, widened
+from hipjax._core.poses import Poses, downconvert, lay, source, support
+from hipjax._core.printing import concise
 from hipjax.conditional.laws import Correlation
-from hipjax.numerics import contract
-from hipjax.poses import Poses, downconvert, lay, source, support
+from hipjax.data.shapes import check_type
 
-LAWS = ("tilt", "slides", "naive")
+Law: TypeAlias = Literal["tilt", "slides", "naive"]
+LAWS = get_args(Law)
 LEAST_PIXELS = 4
 MOST_VALUES = 2**28
 
@@ -32,9 +35,9 @@ class Design:
         fine: templates are reduced by this factor before they meet the patches.
     """
 
-    patch: tuple[int, int]
+    patch: tuple[int, ...]
     poses: Poses
-    law: Literal["tilt", "slides", "naive"] = "tilt"
+    law: Law = "tilt"
     coarse: int = 1
     fine: int = 1
 
@@ -49,6 +52,7 @@ class Design:
                 raise ValueError(f"{name}: expected 1 to 16, got {getattr(self, name)!r}")
 
 
+@concise
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mixture:
@@ -65,6 +69,8 @@ class Mixture:
         inflation: `[count, scales * angles]`, the variance of the correlation under the null, as
             a multiple of that under white noise.
         centres: `[count, 4]`, the mean pose in which each was found. The density does not use it.
+        background: the null patches that it was learned against, if they were the user's. Else the
+            null is white noise where `inflation` is one, and noise like photographs where not.
     """
 
     design: Design = dataclasses.field(metadata={"static": True})
@@ -74,6 +80,7 @@ class Mixture:
     strengths: Array
     inflation: Array
     centres: Array
+    background: Array | None = None
 
     @property
     def poses(self) -> Poses:
@@ -112,7 +119,7 @@ class Laid(NamedTuple):
     kept: Array
 
 
-class Terms(NamedTuple):
+class Quadratic(NamedTuple):
     """The log-ratio of one template at one pose is `linear c + square c^2 + constant`."""
 
     linear: Array
@@ -162,11 +169,9 @@ def inverse_norms(covered: np.ndarray, pixels: Array) -> Array:
     It is zero where the covered pixels are flat, to within rounding.
     """
     sums, squares = (contract("pi,in->pn", covered, x) for x in (pixels, pixels * pixels))
-    spread = squares - sums**2 / covered.sum(1, keepdims=True)
-    varies = (
-        spread > 32 * jnp.finfo(pixels.dtype).eps * squares + jnp.finfo(pixels.dtype).tiny ** 0.5
-    )
-    return jnp.where(varies, jax.lax.rsqrt(jnp.where(varies, spread, 1)), 0)
+    std = squares - sums**2 / covered.sum(1, keepdims=True)
+    varies = std > 32 * jnp.finfo(pixels.dtype).eps * squares + jnp.finfo(pixels.dtype).tiny ** 0.5
+    return jnp.where(varies, jax.lax.rsqrt(jnp.where(varies, std, 1)), 0)
 
 
 def correlations(laid: Laid, pixels: Array) -> Array:
@@ -204,19 +209,19 @@ def wanted_law(mix: Mixture, laid: Laid) -> Correlation:
     )
 
 
-def terms(mix: Mixture, laid: Laid) -> Terms:
+def terms(mix: Mixture, laid: Laid) -> Quadratic:
     """`log p(c) - log p0(c)` of each template at each pose."""
     wanted, dimension = wanted_law(mix, laid), null_dimension(mix, laid)
     linear, constant = jnp.asarray(wanted.tilt), -wanted.log_mass()
     match mix.design.law:
         case "tilt":
-            return Terms(linear, None, constant + Correlation(dimension).log_mass())
+            return Quadratic(linear, None, constant + Correlation(dimension).log_mass())
         case "slides":
-            return Terms(linear, dimension / 2, constant + 0.5 * jnp.log(2 * np.pi / dimension))
-    return Terms(linear, None, constant)
+            return Quadratic(linear, dimension / 2, constant + 0.5 * jnp.log(2 * np.pi / dimension))
+    return Quadratic(linear, None, constant)
 
 
-def weighted_terms(mix: Mixture, laid: Laid) -> Terms:
+def weighted_terms(mix: Mixture, laid: Laid) -> Quadratic:
     """`terms`, with each component's prior probability."""
     own = terms(mix, laid)
     log_weights = jnp.log(mix.weights / len(laid.covered))
@@ -238,13 +243,13 @@ def softmax(joint: Array) -> tuple[Array, Array]:
 
 
 def in_common_type(mix: Mixture, patches: Array) -> tuple[Mixture, Array]:
-    dtype = np.promote_types(mix.filters.dtype, patches.dtype)
-    return jax.tree.map(lambda x: x.astype(dtype), (mix, patches))
+    """Both as floats of the wider precision, and the mixture without its null patches."""
+    mix = widened(dataclasses.replace(mix, background=None), (patches := to_float(patches)).dtype)
+    return mix, patches.astype(mix.filters.dtype)
 
 
 def check_mixture(mix: Mixture) -> None:
-    if not isinstance(mix, Mixture):
-        raise TypeError(f"mix: expected a hipjax.templates.Mixture, got {type(mix).__name__}")
+    check_type("mix", mix, Mixture, "hipjax.templates.Mixture")
     if mix.filters.ndim != 3:
         raise ValueError(
             f"mix: expected one mixture, got a stack of {mix.filters.shape[:-3]}. "

@@ -6,46 +6,43 @@ Any `[N, H, W]` array of patches serves as a `background`. These functions make 
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from hipjax.data.inputs import ImageLike, prepare
+from hipjax.data.noise import generator
 from hipjax.hip.model import Model
 from hipjax.hip.sampling import sample
-from hipjax.noise import generator
 
 COUNT = 1024
 
 
-def white(key: Array, shape: tuple[int, int], count: int = COUNT) -> Array:
+def white(key: Array, shape: tuple[int, ...], count: int = COUNT) -> Array:
     """White noise. Training needs no samples of it, since its law is known exactly."""
     return jax.random.normal(key, (count, *shape))
 
 
 def natural(
-    key: Array, images: Sequence[Any], shape: tuple[int, int], count: int = COUNT
+    key: Array, images: Sequence[ImageLike], shape: tuple[int, ...], count: int = COUNT
 ) -> np.ndarray:
     """Patches from random places in grey images of any sizes, avoiding any masked pixels."""
-    fitting = [
-        x for x in images if np.ndim(x) == 2 and np.all(np.greater_equal(np.shape(x), shape))
-    ]
-    if len(fitting) < len(images) or not fitting:
+    fitting = prepare(list(images), None).singles()
+    if not fitting or any(np.less(x.shape, shape).any() for x in fitting):
         raise ValueError(f"images: expected one or more grey images [H, W] of at least {shape}")
     random, patches = generator(key), []
-    fitting = [np.ma.asarray(image) for image in fitting]
     for index in random.integers(len(fitting), size=20 * count):
         top, left = random.integers(np.subtract(fitting[index].shape, shape) + 1)
         if not np.ma.is_masked(patch := fitting[index][top:, left:][: shape[0], : shape[1]]):
-            patches.append(patch.data)
+            patches.append(np.ma.getdata(patch))
         if len(patches) == count:
             return np.stack(patches)
     raise ValueError(f"images: too few patches of {shape} are free of missing pixels")
 
 
 def smooth(
-    key: Array, images: Sequence[Any], shape: tuple[int, int], count: int = COUNT
+    key: Array, images: Sequence[ImageLike], shape: tuple[int, ...], count: int = COUNT
 ) -> np.ndarray:
     """The quarter of natural patches whose neighbouring pixels differ least, for their contrast."""
     patches = natural(key, images, shape, 4 * count).astype(np.float32)
@@ -55,7 +52,7 @@ def smooth(
     return patches[np.argsort(roughness)[:count]]
 
 
-def from_model(key: Array, model: Model, shape: tuple[int, int], count: int = COUNT) -> np.ndarray:
+def from_model(key: Array, model: Model, shape: tuple[int, ...], count: int = COUNT) -> np.ndarray:
     """Patches of a grey HIP model's samples, cut at random so that the trees' edges average out."""
     side = 2 * max(*shape, 2**model.config.levels)
     images = sample(key, model, (max(count // 16, 1), side, side))

@@ -1,38 +1,46 @@
 """Samples of a template mixture."""
 
-import functools
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from hipjax.batch import to_float
+from hipjax._core.compiling import program
+from hipjax._core.numerics import divide, to_float
+from hipjax._core.poses import downconvert
 from hipjax.conditional.laws import Correlation
-from hipjax.numerics import divide
-from hipjax.poses import downconvert
+from hipjax.data.shapes import count_of
 from hipjax.templates import inputs, mixture
 from hipjax.templates.mixture import Mixture
 
 
-def sample(key: Array, mix: Mixture, count: int, background: Any = None) -> Array:
+def sample(
+    key: Array, mix: Mixture, count: int | Sequence[int], background: inputs.Background = None
+) -> Array:
     """Draw `[count, H, W]`: null patches, each moved along a filter to a drawn correlation.
 
     A patch keeps its mean and norm where the filter covers it, and all its other pixels. That is
-    exact for a mixture fitted and sampled with `background="white"`, and otherwise approximate.
-    `background` is as in `fit`, except that a HIP model must go through `nulls.from_model`.
+    exact for a mixture fitted with `background="white"`, and otherwise approximate.
+    `count` may also be the result's whole shape. `background` is by default the mixture's own null,
+    and else as in `fit`, except that a HIP model must go through `nulls.from_model`.
     """
     mixture.check_mixture(mix)
-    return _sample(key, mix, count, inputs.as_background(background, mix.design.patch))
+    return _sample(count_of(count, mix.design.patch), key, mix, *inputs.null_of(mix, background))
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def _sample(key: Array, mix: Mixture, count: int, background: Array | None) -> Array:
+@program(0)
+def _sample(
+    leading: tuple[int, ...], key: Array, mix: Mixture, background: Array | None, is_used: Array
+) -> Array:
+    if not (count := math.prod(leading)):
+        return jnp.zeros(leading + mix.design.patch, mix.filters.dtype)
     keys, design, dtype = jax.random.split(key, 4), mix.design, mix.filters.dtype
-    if background is None:
-        patches = jax.random.normal(keys[0], (count, *design.patch), dtype)
-    else:
-        patches = jax.random.choice(keys[0], to_float(background), (count,)).astype(dtype)
+    patches = jax.random.normal(keys[0], (count, *design.patch), dtype)
+    if background is not None:
+        chosen = jax.random.choice(keys[0], to_float(background), (count,)).astype(dtype)
+        patches = jnp.where(is_used, chosen, patches)
     frame = mix.frame(design.patch)
     laid = mixture.posed(mix.filters, mix.poses, frame, design.fine)
     pose = jax.random.randint(keys[1], (count,), 0, len(mix.poses))
@@ -53,4 +61,8 @@ def _sample(key: Array, mix: Mixture, count: int, background: Array | None) -> A
     moved = c * along + jnp.sqrt(1 - c**2) * divide(rest, jnp.sqrt(dot(rest, rest)))
     change = (jnp.sqrt(dot(centred, centred)) * moved - centred).reshape(count, *frame)
     change = change.repeat(design.coarse, 1).repeat(design.coarse, 2)
-    return patches.at[:, : change.shape[1], : change.shape[2]].add(change)
+    return (
+        patches.at[:, : change.shape[1], : change.shape[2]]
+        .add(change)
+        .reshape(leading + design.patch)
+    )

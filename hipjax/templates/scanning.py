@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
-from hipjax import chunks, lifting
-from hipjax.batch import to_float
-from hipjax.numerics import ceil_div, greedy
-from hipjax.poses import downconvert, source, support
+from hipjax._core import chunks
+from hipjax._core.numerics import ceil_div, pad_to
+from hipjax._core.poses import downconvert, source, support
+from hipjax.data import engine
+from hipjax.data.batch import Map, Planes, within
+from hipjax.data.buckets import Halo
+from hipjax.data.inputs import Field, Images, ImagesLike, prepare
+from hipjax.pyramid import lifting, transform
 from hipjax.templates import mixture
-from hipjax.templates.density import checked
 from hipjax.templates.mixture import Mixture
 
 ROWS, RUN = 8, 128
@@ -39,16 +41,27 @@ class Scan(NamedTuple):
     angle: Array
 
 
-def scan(mix: Mixture, images: ArrayLike) -> Scan:
-    """Try every template at every pixel of grey `[..., H, W]`. The image's edges are repeated."""
-    return _scan(*checked(mix, images, "images"))
+def scan(mix: Mixture, images: ImagesLike, *, sizes: Field = None, missing: Field = None) -> Scan:
+    """Try every template at every pixel of grey `[..., H, W]`. The image's edges are repeated.
+
+    The log-ratio is `-inf` in padding, and where a template would read a `missing` pixel. For a
+    list of mixed sizes, each map is a list.
+    """
+    mixture.check_mixture(mix)
+    return jax.device_put(scanned(mix, prepare(images, None, sizes, missing)))
 
 
-@jax.jit
-def _scan(mix: Mixture, images: Array) -> Scan:
-    mix, flat = mixture.in_common_type(mix, to_float(images).reshape(-1, *images.shape[-2:]))
-    maps = chunks.folding_vmap(_of_batch)(mix, flat)
-    return jax.tree.map(lambda x: x.reshape(images.shape[:-2] + x.shape[1:]), maps)
+def scanned(mix: Mixture, images: Images) -> Scan:
+    factor = mix.design.coarse
+    halo = Halo(factor * (max(_box(mix)) // 2 + 1), factor)
+    maps = engine.apply(_of_batch, mix, images, halo, as_numpy=factor > 1)
+    if factor == 1:
+        return maps
+    # Pixels left over at the edges make no reduced one.
+    crops = [(..., *(slice(n // factor) for n in shape)) for shape in images.shapes]
+    if isinstance(maps.log_ratio, list):
+        return Scan._make([x[at] for x, at in zip(own, crops, strict=True)] for own in maps)
+    return Scan._make(x[crops[0]] for x in maps)
 
 
 def _box(mix: Mixture) -> tuple[int, int]:
@@ -60,8 +73,9 @@ def _box(mix: Mixture) -> tuple[int, int]:
     return int(covered.any(1).sum()), int(covered.any(0).sum())
 
 
-def _of_batch(mix: Mixture, images: Array) -> Scan:
+def _of_batch(mix: Mixture, planes: Planes) -> Scan:
     """A few rows share each window, as shifts within it, which saves most of the copying."""
+    (mix, images), factor = mixture.in_common_type(mix, planes.pixels[:, 0]), mix.design.coarse
     forms, (tall, wide) = mix.poses.unshifted(), _box(mix)
     rows = min(ROWS, (tall + 1) // 2)
     frame = (tall + rows - 1, wide)
@@ -79,9 +93,12 @@ def _of_batch(mix: Mixture, images: Array) -> Scan:
     images *= jnp.ldexp(jnp.ones_like(peak), -jnp.frexp(lax.stop_gradient(peak))[1])
     bands, runs = ceil_div(height, rows), ceil_div(width, RUN)
     ends = bands * rows - height + (tall - 1) // 2, runs * RUN - width + (wide - 1) // 2
-    images = lifting.extend(images, height, tall // 2, ends[0], 1)
-    images = lifting.extend(images, width, wide // 2, ends[1], 2)
-    corners = np.indices((count, bands, runs)).reshape(3, -1).T * [1, rows, RUN]
+    sizes = None if planes.sizes is None else planes.sizes // factor
+    true_height, true_width = transform.lengths(images.shape, sizes)
+    images = lifting.extend(images, true_height, tall // 2, ends[0], 1)
+    images = lifting.extend(images, true_width, wide // 2, ends[1], 2)
+    corners = np.array(np.indices((count, bands, runs)).reshape(3, -1).T * [1, rows, RUN], np.int32)
+    needed = None if sizes is None else (corners[:, 1:] < sizes[corners[:, 0]]).all(1)
 
     def chunk(corners: Array) -> tuple[None, Any]:
         cut = functools.partial(
@@ -96,12 +113,24 @@ def _of_batch(mix: Mixture, images: Array) -> Scan:
         return None, [x.reshape(rows, -1, RUN).swapaxes(0, 1) for x in maps]
 
     floats = RUN * max(math.prod(frame), terms.linear.size)
-    blocks = chunks.map_items(chunk, (corners.astype(np.int32),), floats, least=1)[1]
+    blocks = chunks.map_items(chunk, (corners,), floats, least=1, needed=needed)[1]
     blocks = [x.reshape(count, bands, runs, rows, RUN).swapaxes(2, 3) for x in blocks]
     log_ratio, best = (x.reshape(count, bands * rows, -1)[:, :height, :width] for x in blocks)
     form, template = jnp.divmod(best, len(mix.filters))
     scales, angles = jnp.asarray(forms.table()[:, 2:].T, images.dtype)
-    return Scan(log_ratio + math.log(rows), template, scales[form], angles[form])
+    if sizes is not None:
+        log_ratio = jnp.where(within((height, width), sizes), log_ratio, -jnp.inf)
+    if planes.missing is not None:
+        holes = downconvert(
+            (planes.missing & within(planes.missing.shape[1:], planes.extent)).astype(images.dtype),
+            factor,
+        )
+        margins = [(0, 0), *((n // 2, (n - 1) // 2) for n in (tall, wide))]
+        holes = lax.reduce_window(holes, 0.0, lax.max, (1, tall, wide), (1, 1, 1), margins)
+        log_ratio = jnp.where(holes > 0, -jnp.inf, log_ratio)
+    grid = tuple(ceil_div(n, factor) for n in planes.pixels.shape[2:])
+    maps = log_ratio + math.log(rows), template, scales[form], angles[form]
+    return Scan._make(Map(pad_to(x, grid), factor) for x in maps)
 
 
 def _total_and_best(joint: Array) -> tuple[Array, Array]:
@@ -110,72 +139,3 @@ def _total_and_best(joint: Array) -> tuple[Array, Array]:
     numbers = np.arange(joint.shape[1], dtype=joint.dtype)[None, :, None]
     best = jnp.where(joint >= peak - 1e-6 * abs(peak), numbers, 0).max(1).astype(jnp.int32)
     return peak[:, 0] + jnp.log(jnp.exp(joint - peak).sum(1)), best
-
-
-class Finds(NamedTuple):
-    """Places in an image, best first. Each field is `[count]`.
-
-    Attributes:
-        row, column: where the centre of a training patch would be, in the image's pixels.
-        log_ratio: `-inf` for the entries beyond the last place found.
-        template, scale, angle: the most probable.
-    """
-
-    row: Array
-    column: Array
-    log_ratio: Array
-    template: Array
-    scale: Array
-    angle: Array
-
-
-def find(mix: Mixture, image: ArrayLike, count: int = 10, apart: float | None = None) -> Finds:
-    """The `count` best places in one grey image, by default at least half a template `apart`."""
-    mix, image = checked(mix, image, "image")
-    if np.ndim(image) != 2 or count < 1:
-        raise ValueError(
-            f"expected an image [H, W] and a positive count, got {np.shape(image)} and {count}"
-        )
-    return find_in_padded(mix, image, None, count, apart)
-
-
-@functools.partial(jax.jit, static_argnames="count")
-def find_in_padded(
-    mix: Mixture, image: Array, allowed: Array | None, count: int, apart: float | None = None
-) -> Finds:
-    """`find`, among the `allowed` pixels. A window that holds NaN is never chosen."""
-    maps = _scan(mix, image)
-    factor, dtype = mix.design.coarse, maps.log_ratio.dtype
-    seen = np.array(mix.filters.shape[1:]) // mix.design.fine
-    radius = float(seen.max() / 2) if apart is None else apart / factor
-    rows, columns = jnp.indices(maps.log_ratio.shape, dtype, sparse=True)
-
-    def place(index: Array) -> list[Array]:
-        return [x.astype(dtype) for x in jnp.unravel_index(index, maps.log_ratio.shape)]
-
-    def near(index: Array) -> Array:
-        row, column = place(index)
-        return ((rows - row) ** 2 + (columns - column) ** 2 <= radius**2).ravel()
-
-    left = jnp.where(jnp.isnan(maps.log_ratio), -jnp.inf, maps.log_ratio)
-    # Repeated edges make perfect stripes, so a template must be three quarters inside.
-    inside = (
-        jnp.ones(left.shape, dtype)
-        if allowed is None
-        else downconvert(allowed.astype(dtype), factor)
-    )
-    reach = (seen // 4).tolist()
-    inside = jnp.pad(inside, [(n, n) for n in reach])
-    inside = lax.reduce_window(inside, 1.0, lax.min, (2 * reach[0] + 1, 1), (1, 1), "VALID")
-    inside = lax.reduce_window(inside, 1.0, lax.min, (1, 2 * reach[1] + 1), (1, 1), "VALID")
-    chosen, log_ratio = greedy(jnp.where(inside > 0.5, left, -jnp.inf).ravel(), near, count)
-    found = Finds._make([*place(chosen), log_ratio, *(x.ravel()[chosen] for x in maps[1:])])
-    # A template may sit off the centre of the patches that it was learned from.
-    odd = (np.array(mix.frame(mix.design.patch)) - seen) % 2 / 2
-    down, across = (mix.centres[found.template, i] - float(odd[i]) for i in (0, 1))
-    size = found.scale / mix.centres[found.template, 2]
-    row, column = (
-        factor * (x - size * shift - float(1 - m % 2) / 2 + 0.5) - 0.5
-        for x, shift, m in [(found.row, down, seen[0]), (found.column, across, seen[1])]
-    )
-    return found._replace(row=row, column=column)

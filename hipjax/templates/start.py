@@ -1,25 +1,26 @@
 """A mixture to start EM from."""
 
 import dataclasses
-import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hipjax.batch import to_float
-from hipjax.filtering import blur
-from hipjax.numerics import contract, select
-from hipjax.poses import Poses, source, warp
+from hipjax._core import loops
+from hipjax._core.compiling import loop, program
+from hipjax._core.devices import automatic
+from hipjax._core.filtering import blur
+from hipjax._core.numerics import contract, select, to_float
+from hipjax._core.poses import Poses, source, warp
+from hipjax.data.inputs import Field, ImagesLike
 from hipjax.templates import em, inputs, mixture
-from hipjax.templates.mixture import Design, Mixture
+from hipjax.templates.mixture import Design, Law, Mixture
 
 SCALES, ANGLES = (0.87, 1.0, 1.15), (-10.0, 0.0, 10.0)
 MOST_SHIFTS = 11
-CANDIDATES, JUDGES = 256, 256
+CANDIDATES, VALIDATION = 256, 256
 WHITE_STEPS = 4
 
 
@@ -37,18 +38,19 @@ def usual_poses(frame: tuple[int, ...], shape: tuple[int, ...]) -> Poses:
     return Poses(shifts[0], shifts[1], SCALES, ANGLES if few else (0.0,))
 
 
+@automatic
 def init(
     key: Array,
-    patches: Any,
+    patches: ImagesLike,
     count: int = 16,
     shape: tuple[int, int] = (10, 10),
-    background: Any = None,
+    background: inputs.Background = None,
     *,
     poses: Poses | None = None,
-    law: Any = "tilt",
+    law: Law = "tilt",
     coarse: int = 1,
     fine: int = 1,
-    weights: Any = None,
+    weights: Field = None,
 ) -> Mixture:
     """A starting mixture for patches `[N, H, W]`. It is traceable, and takes what `fit` does.
 
@@ -56,7 +58,7 @@ def init(
     EM average them, first against white noise. EM cannot move a template that has locked on off
     centre, so moves of one pixel are then tried.
     """
-    patches = inputs.as_patches(patches)
+    patches, weights = inputs.with_weights(patches, weights)
     if count not in range(1, 4097):
         raise ValueError(f"count: expected 1 to 4096, got {count!r}")
     design = Design(patches.shape[1:], poses or Poses(), law, coarse, fine)
@@ -73,36 +75,37 @@ def init(
             design, poses=usual_poses(frame, tuple(m // fine for m in shape))
         )
     mixture.skeleton(design, count, *shape)
-    background = inputs.as_background(background, design.patch)
-    weights = inputs.as_patch_weights(weights, len(patches))
-    patches = to_float(patches)
     sharp = _sharpened(patches)
+    first = _exemplars(count, tuple(shape), key, sharp, weights, design)
+    null = jax.device_put(inputs.as_background(background, design.patch))
 
-    def settle(mix: Mixture, steps: int, share: float = 1.0) -> tuple[Mixture, Array]:
-        for _ in range(steps):
-            mix, _, worth = em.step(
-                mix, patches if share else sharp, weights, background, share, -math.inf, 0.0
-            )
-        return mix, worth
+    def settle(mix: Mixture, steps: int, is_used: np.bool_ = np.True_) -> tuple[Mixture, Array]:
+        def step(state: tuple[Mixture, Array], _: Array) -> tuple[Mixture, Array]:
+            seen = patches if is_used else sharp
+            return em.step(state[0], seen, weights, null, is_used, -math.inf, 0.0)[::2]
 
-    mix = _exemplars(key, sharp, weights, design, count, tuple(shape))
-    mix = _against(settle(mix, WHITE_STEPS, share=0.0)[0], background)
-    mix = settle(mix, 3)[0]
-    for axis in (0, 1, 0, 1):
-        mix = _better(*settle(mix, 1), *settle(_nudged(mix, axis), 3))
-    return settle(mix, 1)[0]
+        return loop(step, (mix, mix.weights), np.arange(steps))
+
+    def centred(mix: Mixture, axis: Array) -> Mixture:
+        return _better(*settle(mix, 1), *settle(_nudged(mix, axis), 3))
+
+    mix = settle(_against(settle(first, WHITE_STEPS, np.False_)[0], null), 3)[0]
+    mix = settle(loop(centred, mix, np.array([0, 1, 0, 1])), 1)[0]
+    return inputs.recorded(mix, background)
 
 
-@functools.partial(jax.jit, static_argnames=("count", "shape"))
+@program(0, 1)
 def _exemplars(
-    key: Array, patches: Array, weights: Array, design: Design, count: int, shape: tuple[int, ...]
+    count: int, shape: tuple[int, ...], key: Array, patches: Array, weights: Array, design: Design
 ) -> Mixture:
     """Greedily, the windows that most improve on the others' best correlation so far."""
     patches = to_float(patches)
     candidates, dtype, table = max(CANDIDATES, 2 * count), patches.dtype, design.poses.table()
     keys = jax.random.split(key)
     picks = (
-        jax.random.choice(keys[0], len(patches), (candidates + JUDGES,), p=weights),
+        jax.random.choice(
+            keys[0], len(patches), (candidates + VALIDATION,), p=weights.astype(dtype)
+        ),
         jax.random.randint(keys[1], (candidates,), 0, len(table)),
     )
     pixels = mixture.as_columns(patches[picks[0]], design.coarse)
@@ -123,17 +126,17 @@ def _exemplars(
         return jnp.maximum(best, contract("kij,nij->kn", windows, others)), None
 
     every = jnp.asarray(np.unique(corners, axis=0), jnp.int32)
-    c = lax.scan(best_at, jnp.zeros((candidates, JUDGES), dtype), every)[0]
-    worth = -jnp.log1p(-0.98 * c**2)
-    worth = jnp.where(picks[0][:candidates, None] == picks[0][None, candidates:], 0, worth)
+    c = loops.scan(best_at, jnp.zeros((candidates, VALIDATION), dtype), every)[0]
+    gains = -jnp.log1p(-0.98 * c**2)
+    gains = jnp.where(picks[0][:candidates, None] == picks[0][None, candidates:], 0, gains)
 
     def choose(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         best, free = state
-        chosen = jnp.where(free, jnp.maximum(worth, best[None]).sum(1), -1).argmax()
-        return (jnp.maximum(best, worth[chosen]), free.at[chosen].set(False)), chosen
+        chosen = jnp.where(free, jnp.maximum(gains, best[None]).sum(1), -1).argmax()
+        return (jnp.maximum(best, gains[chosen]), free.at[chosen].set(False)), chosen
 
-    start = jnp.zeros(JUDGES, dtype), jnp.ones(candidates, bool)
-    templates = windows[lax.scan(choose, start, length=count)[1]]
+    start = jnp.zeros(VALIDATION, dtype), jnp.ones(candidates, bool)
+    templates = windows[loops.scan(choose, start, length=count)[1]]
     templates = templates.repeat(design.fine, 1).repeat(design.fine, 2)
     # A faint ramp gives the window of a flat patch a direction.
     templates += 1e-4 * np.linspace(-1, 1, math.prod(shape), dtype=dtype).reshape(1, *shape)
@@ -153,8 +156,8 @@ def _offsets(mix: Mixture) -> Array:
     return (mix.centres - mix.poses.table().mean(0, keepdims=True).astype(mix.centres.dtype))[:, :2]
 
 
-@jax.jit
-def _nudged(mix: Mixture, axis: int) -> Mixture:
+@program()
+def _nudged(mix: Mixture, axis: Array) -> Mixture:
     """Each filter moved one pixel along an axis, the way that it was mostly found to be shifted."""
     moves = jnp.where(jnp.arange(2)[None] == axis, mix.design.fine * jnp.sign(_offsets(mix)), 0)
     places = source(
@@ -166,24 +169,28 @@ def _nudged(mix: Mixture, axis: int) -> Mixture:
     return dataclasses.replace(mix, filters=mixture.normalised(moved))
 
 
-@jax.jit
-def _better(mix: Mixture, worth: Array, trial: Mixture, trial_worth: Array) -> Mixture:
+@program()
+def _better(
+    mix: Mixture, expected_log_ratio: Array, trial: Mixture, trial_log_ratio: Array
+) -> Mixture:
     """For each template, the trial if it explains more, or is clearly nearer the middle."""
     nearer = (abs(_offsets(mix)) - abs(_offsets(trial))).sum(1) > 0.25
-    is_better = (trial_worth > worth) | (nearer & (trial_worth > 0.6 * worth))
+    is_better = (trial_log_ratio > expected_log_ratio) | (
+        nearer & (trial_log_ratio > 0.6 * expected_log_ratio)
+    )
     mix = jax.vmap(select)(is_better, trial, mix)
     return dataclasses.replace(mix, weights=mix.weights / mix.weights.sum())
 
 
-@jax.jit
-def _against(mix: Mixture, background: Any) -> Mixture:
+@program()
+def _against(mix: Mixture, background: Array | None) -> Mixture:
     """The same laws of the correlation, as near as can be, against another null."""
-    new = em.with_null(mix, background, 1.0)
+    new = em.with_null(mix, background, True)
     factor = new.inflation.mean(1) if mix.design.law == "tilt" else 1
     return dataclasses.replace(new, strengths=mix.strengths / factor)
 
 
-@jax.jit
+@program()
 def _sharpened(patches: Array) -> Array:
     """Without most of the shading, which would otherwise decide the first matches."""
-    return patches - 0.8 * blur(patches, 1.4)
+    return to_float(patches) - 0.8 * blur(patches, 1.4)

@@ -1,50 +1,54 @@
 """`fit` for template mixtures, on the one training loop."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import jax
 from jax import Array
+from jaxtyping import PyTree
 
+from hipjax._core.poses import Poses
+from hipjax._core.status import Info
+from hipjax.data.inputs import Field, ImagesLike
 from hipjax.hip.model import Model
-from hipjax.poses import Poses
-from hipjax.status import Info
 from hipjax.templates import em, inputs, nulls
-from hipjax.templates.mixture import Mixture
+from hipjax.templates.mixture import Law, Mixture
 from hipjax.templates.start import init
-from hipjax.training.loop import History, Turn, train
+from hipjax.train.loop import Callback, History, resumed, train
+from hipjax.train.phases import EM, Problem
 
 
 @dataclasses.dataclass(frozen=True)
-class _EM:
-    name: ClassVar[str] = "em"
+class _Patches(Problem):
+    data: PyTree
     tolerance: float
-    steps: None = None
 
-    def step(self, mix: Mixture, data: Any, turn: Turn) -> tuple[Mixture, Info, Mixture]:
-        new, info, _ = em.step(mix, *data, 1.0, turn.previous, self.tolerance)
-        return new, info, mix
+    def em_step(self, mix: Mixture, previous: float) -> tuple[Mixture, Info]:
+        # Without its null patches, this is the program that `init` has compiled.
+        new, info, _ = em.step(
+            dataclasses.replace(mix, background=None), *self.data, previous, float(self.tolerance)
+        )
+        return dataclasses.replace(new, background=mix.background), info
 
 
 def fit(
     key: Array,
-    patches: Any,
+    patches: ImagesLike,
     count: int = 16,
     shape: tuple[int, int] = (10, 10),
-    background: Any = None,
+    background: "inputs.Background | Model" = None,
     *,
     poses: Poses | None = None,
-    law: Literal["tilt", "slides", "naive"] = "tilt",
+    law: Law = "tilt",
     coarse: int = 1,
     fine: int = 1,
     steps: int = 20,
-    weights: Any = None,
+    weights: Field = None,
     tolerance: float = 1e-6,
     start: Mixture | None = None,
     history: History | None = None,
     progress: bool = True,
-    callback: Callable[[Mixture, History], object] | None = None,
+    callback: Callback | None = None,
 ) -> tuple[Mixture, History]:
     """Learn a mixture of templates by EM. Inside `jit` or `vmap`, use `init` and `em_step`.
 
@@ -61,17 +65,19 @@ def fit(
         steps: the most steps to take. It stops sooner if one gains less than `tolerance` nats
             for each pixel.
         weights, start, history, progress, callback: as in `hipjax.fit`. With `start`, only
-            `background` is used of the arguments that describe the mixture.
+            `background` is used of the arguments that describe the mixture, and only if given.
     """
-    patches = jax.device_put(inputs.as_patches(patches))
+    pixels, counts = inputs.with_weights(patches, weights)
     if isinstance(background, Model):
-        background = nulls.from_model(key, background, patches.shape[1:])
-    null = jax.device_put(inputs.as_background(background, patches.shape[1:]))
-    weights = inputs.as_patch_weights(weights, len(patches))
-    if start is None:
-        options: dict[str, Any] = {"poses": poses, "law": law, "coarse": coarse, "fine": fine}
-        start = init(key, patches, count, shape, background, weights=weights, **options)
-    data = patches, weights, null
-    return train(
-        [_EM(tolerance)], start, data, steps, history=history, progress=progress, callback=callback
+        background = nulls.from_model(key, background, pixels.shape[1:])
+    options: dict[str, Any] = {"poses": poses, "law": law, "coarse": coarse, "fine": fine}
+    mix = resumed(
+        start,
+        history,
+        lambda: init(key, pixels, count, shape, background, weights=counts, **options),
     )
+    mix = mix if background is None else inputs.recorded(mix, background)
+    problem = _Patches(
+        (pixels, counts, *jax.device_put(inputs.null_of(mix, background))), tolerance
+    )
+    return train([EM()], mix, problem, steps, history=history, progress=progress, callback=callback)

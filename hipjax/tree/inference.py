@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from hipjax.batch import to_float
-from hipjax.numerics import ceil_div, pad_to
+from hipjax._core.compiling import program
+from hipjax._core.numerics import ceil_div, pad_to, to_float
 from hipjax.tree import layout, recursions, tiers
 from hipjax.tree.tiers import Tiers
 
@@ -30,7 +29,7 @@ class Inference(NamedTuple):
     transition_counts: tuple[Array, ...]
 
 
-@jax.jit
+@program()
 def log_partition(log_potentials: Sequence[ArrayLike], transitions: Sequence[ArrayLike]) -> Array:
     """The log of the sum, over all labellings, of their probability times their potentials.
 
@@ -48,7 +47,7 @@ def log_partition(log_potentials: Sequence[ArrayLike], transitions: Sequence[Arr
     return forest.by_image(recursions.log_partition(forest.log_potentials, forest.transitions))
 
 
-@jax.jit
+@program()
 def infer(log_potentials: Sequence[ArrayLike], transitions: Sequence[ArrayLike]) -> Inference:
     """Everything that an E-step needs. The arguments are those of `log_partition`."""
     forest = _Forest(log_potentials, transitions)
@@ -63,7 +62,7 @@ def infer(log_potentials: Sequence[ArrayLike], transitions: Sequence[ArrayLike])
     return Inference(forest.by_image(recursions.evidence(ups)), posterior, counts)
 
 
-@jax.jit
+@program()
 def most_probable(
     log_potentials: Sequence[ArrayLike], transitions: Sequence[ArrayLike]
 ) -> tuple[Array, ...]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hipjax.numerics import ceil_div, pad_to
+from hipjax._core.numerics import ceil_div, pad_to
 
 
 @functools.cache

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from hipjax.numerics import contract, divide, exp, pad_to
+from hipjax._core.numerics import contract, divide, exp, pad_to
 from hipjax.tree import layout, tiers
 from hipjax.tree.tiers import Tiers
 

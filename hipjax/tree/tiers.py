@@ -13,8 +13,10 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jaxtyping import PyTree
 
+from hipjax._core import loops
 from hipjax.tree import layout
 
 Level = TypeVar("Level")
@@ -32,7 +34,7 @@ class Tiers(Generic[Level]):
     stacked: Level | None
 
 
-def group(levels: Sequence[Any], together: Callable[[Sequence[Any]], Any]) -> Tiers[Any]:
+def group(levels: Sequence[Any], together: Callable[[Sequence[Any]], Any]) -> Tiers:
     """Leave the finest levels alone, and put the others `together` if there are several."""
     if len(levels) < 4:
         return Tiers(list(levels), None)
@@ -58,7 +60,7 @@ def unstack(tiers: Tiers[Array]) -> list[Array]:
     return tiers.peeled + [_narrow(x, 4**n, count_trees(tiers)) for n, x in enumerate(stacked)]
 
 
-def each(function: Callable[..., Result], *tiers: Tiers[Any]) -> Tiers[Result]:
+def each(function: Callable[..., Result], *tiers: Tiers) -> Tiers[Result]:
     """`function` on each level."""
     peeled, stacked = _transposed(tiers)
     return Tiers(
@@ -86,7 +88,7 @@ def by_tree(terms: Tiers[Array]) -> Array:
     return join_sums(each(lambda x: x.reshape(-1, trees).sum(0), terms))
 
 
-def count_trees(tiers: Tiers[Any]) -> int:
+def count_trees(tiers: Tiers) -> int:
     if tiers.stacked is None:
         return jax.tree.leaves(tiers.peeled[-1])[0].shape[-1]
     leaf = jax.tree.leaves(tiers.stacked)[0]
@@ -112,7 +114,7 @@ def children(tiers: Tiers[Array], pool: Callable[[Array], Array]) -> Tiers[Array
 def ascend(
     step: Callable[..., tuple[Array, Result]],
     combine: Callable[[Array, Array], Array],
-    *tiers: Tiers[Any],
+    *tiers: Tiers,
 ) -> Tiers[Result]:
     """From the leaves up: `message, result = step(children's messages combined, *level)`."""
     (peeled, stacked), trees = _transposed(tiers), count_trees(tiers[0])
@@ -123,27 +125,27 @@ def ascend(
     if message is None or stacked[0] is None:
         return Tiers(results, None)
 
-    def body(below: Array, level: Any) -> tuple[Array, Result]:
+    def body(below: Array, level: PyTree) -> tuple[Array, Result]:
         message, result = step(below, *level)
         return _widen(layout.pool(message, combine), 4, trees), result
 
-    return Tiers(results, lax.scan(body, layout.pool(message, combine), stacked)[1])
+    return Tiers(results, loops.scan(body, layout.pool(message, combine), stacked)[1])
 
 
 def descend(
-    step: Callable[..., tuple[Array, Result]], above_roots: Array, *tiers: Tiers[Any]
+    step: Callable[..., tuple[Array, Result]], above_roots: Array, *tiers: Tiers
 ) -> Tiers[Result]:
     """From the roots down: `state, result = step(parent's state, *level)`."""
     (peeled, stacked), trees = _transposed(tiers), above_roots.shape[-1]
     above, scanned = above_roots, None
     results: list[Result] = []
 
-    def body(parents: Array, level: Any) -> tuple[Array, Result]:
+    def body(parents: Array, level: PyTree) -> tuple[Array, Result]:
         return step(layout.inherit(_narrow(parents, 4, trees)), *level)
 
     if stacked[0] is not None:
         copies = jax.tree.leaves(stacked[0])[0].shape[-1] // trees
-        state, scanned = lax.scan(body, _widen(above, copies, trees), stacked, reverse=True)
+        state, scanned = loops.scan(body, _widen(above, copies, trees), stacked, reverse=True)
         above = layout.inherit(state)
     for level in reversed(peeled):
         state, result = step(above, *level)
@@ -151,7 +153,7 @@ def descend(
     return Tiers(results, scanned)
 
 
-def _transposed(tiers: Sequence[Tiers[Any]]) -> tuple[list[tuple], tuple]:
+def _transposed(tiers: Sequence[Tiers]) -> tuple[list[tuple], tuple]:
     """The arguments for each peeled level, and those for the stack."""
     return list(zip(*(x.peeled for x in tiers), strict=True)), tuple(x.stacked for x in tiers)
 

@@ -1,4 +1,4 @@
-"""Densities of centred objects: a pyramid whose means and spreads depend on position and view."""
+"""Densities of centred objects: a pyramid whose means and stds depend on position and view."""
 
 from hipjax.views.density import log_prob, pixel_log_prob
 from hipjax.views.model import Views

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from hipjax import pyramid
-from hipjax.numerics import contract
-from hipjax.poses import downconvert
+from hipjax._core.numerics import contract
+from hipjax._core.poses import downconvert
 from hipjax.pyramid import BANDS
 from hipjax.views.model import Frame, Units
 
@@ -24,6 +24,20 @@ class Features(NamedTuple):
 
     coarsest: Array
     energy: Array
+
+
+def blocks_seen(frame: Frame, observed: Array) -> Array:
+    """`[N, 1, h, w]`: true for each coarsest pixel under which no pixel is missing."""
+    height, width = (n << frame.levels for n in frame.grid)
+    return (
+        downconvert((~observed[:, None, :height, :width]).astype(jnp.float32), 2**frame.levels) == 0
+    )
+
+
+def counted(frame: Frame, observed: Array) -> Array:
+    """`[N, H, W]`: the pixels that the density covers. A block with a missing pixel drops out."""
+    lost = over_pixels(frame, (~blocks_seen(frame, observed)[:, 0]).astype(jnp.float32))
+    return observed & (lost == 0)
 
 
 def analyse(frame: Frame, units: Units, planes: Array) -> tuple[Features, Array]:
@@ -42,7 +56,7 @@ def analyse(frame: Frame, units: Units, planes: Array) -> tuple[Features, Array]
         squashed, log_slope = squash(bands / unit)
         energies.append(factor**2 * downconvert(squashed**2, factor).swapaxes(1, 2))
         log_slopes += factor**2 * downconvert((log_slope - jnp.log(unit)).sum((1, 2)), factor)
-    rest = rest.sum(1) + spread_out(frame, jnp.asarray(log_slopes))
+    rest = rest.sum(1) + over_pixels(frame, jnp.asarray(log_slopes))
     return Features(coarsest, jnp.concatenate(energies, 1)), rest
 
 
@@ -52,7 +66,7 @@ def squash(x: Array) -> tuple[Array, Array]:
     return jnp.where(x < 0, -1, 1) * jnp.log(jnp.where(x < 0, -x, x) + root), -jnp.log(root)
 
 
-def spread_out(frame: Frame, grid: Array) -> Array:
+def over_pixels(frame: Frame, grid: Array) -> Array:
     """Share each coarsest pixel's term among the pixels under it."""
     side = 2**frame.levels
     fine = grid.repeat(side, -2).repeat(side, -1) / side**2
@@ -90,11 +104,15 @@ def _shifts(length: int, reach: int, side: int) -> np.ndarray:
     return np.stack([np.roll(cells, shift, 1) for shift in range(-reach, reach + 1)])
 
 
+def details_in_block(frame: Frame) -> np.ndarray:
+    """`[levels * 3, 1, 1, 1]`: how many of each band's details lie under a coarsest pixel."""
+    return np.repeat(4 ** np.arange(frame.levels)[::-1], BANDS).reshape(-1, 1, 1, 1)
+
+
 def details_in_cells(frame: Frame) -> np.ndarray:
-    """`[levels * 3, 1, h / 2, w / 2]`: how many details each spread is for."""
+    """`[levels * 3, 1, h / 2, w / 2]`: how many details each std is for."""
     rows, columns = (_shifts(n, 0, 2)[0].sum(1) for n in frame.grid)
-    each = np.repeat(4 ** np.arange(frame.levels)[::-1], BANDS)
-    return each[:, None, None, None] * np.outer(rows, columns)[None, None]
+    return details_in_block(frame) * np.outer(rows, columns)[None, None]
 
 
 def by_pixel(frame: Frame, cells: Array, factor: int = 1) -> Array:

@@ -1,6 +1,6 @@
 """The density: one label above the whole pyramid chooses a view and a pose.
 
-    p(image) = |J| mean over views and poses of N(coarsest; means) N(details; 0, spreads)
+    p(image) = |J| mean over views and poses of N(coarsest; means) N(details; 0, stds)
 
 Pixels and details first pass through `asinh`, so that their tails are heavy. A pose is a cyclic
 shift, and perhaps a quarter turn or a flip. These permute the pixels, so the density stays exact.
@@ -17,6 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from hipjax._core.aliases import renamed
+from hipjax._core.printing import concise
 from hipjax.pyramid import BANDS
 
 MOST_SIDE = 40
@@ -42,6 +44,10 @@ class Frame:
     def __post_init__(self) -> None:
         if len(self.size) != 2 or min(self.size) < 2**self.levels or self.reach not in range(9):
             raise ValueError(f"views need images that are not strips, and a reach to 8, got {self}")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size if self.channels is None else (*self.size, self.channels)
 
     @property
     def levels(self) -> int:
@@ -80,6 +86,8 @@ class Units(NamedTuple):
     detail_unit: Array
 
 
+@concise
+@renamed(log_spread="log_std", detail_log_spread="detail_log_std")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Views:
@@ -89,8 +97,8 @@ class Views:
         frame: static.
         units: see `Units`.
         means: `[views, channels, h, w]`, of the coarsest image.
-        log_spread: `[channels, h, w]`, of the coarsest image about them.
-        detail_log_spread: `[views, levels * 3, channels, h / 2, w / 2]`, each for a cell of 2 x 2
+        log_std: `[channels, h, w]`, of the coarsest image about them.
+        detail_log_std: `[views, levels * 3, channels, h / 2, w / 2]`, each for a cell of 2 x 2
             coarsest pixels; the sizes are rounded up.
         active: `[views]`, 1 for the views in use and 0 for spare ones.
     """
@@ -98,8 +106,8 @@ class Views:
     frame: Frame = dataclasses.field(metadata={"static": True})
     units: Units
     means: Array
-    log_spread: Array
-    detail_log_spread: Array
+    log_std: Array
+    detail_log_std: Array
     active: Array
 
 

@@ -155,7 +155,7 @@ def test_help_imports_no_numerics():
 
 
 def test_bench_reports_a_frozen_workload(hipjax):
-    from hipjax import benchmark
+    from hipjax.cli import workload as benchmark
 
     status, output, _ = hipjax("bench", "--sizes", 1, "--repeats", 3, "--json", "--device", "cpu")
     report = json.loads(output)

@@ -93,7 +93,7 @@ def test_no_probability_is_rounded(monkeypatch):
     image[::7, ::5], image[3::7, 2::5] = 65535, 0
     wild = hj.rescale(hj.pretrained("natural-grey"), 0.01)
     forecasts = {float: [], np.longdouble: []}
-    code = predictor.Level.code
+    code = predictor.FixedLevel.code
     for dtype, seen in forecasts.items():
 
         def in_type(level, x, parents, coder, dtype=dtype, seen=seen):
@@ -103,7 +103,7 @@ def test_no_probability_is_rounded(monkeypatch):
 
             return code(level, x.astype(dtype), parents.astype(dtype), noting)
 
-        monkeypatch.setattr(predictor.Level, "code", in_type)
+        monkeypatch.setattr(predictor.FixedLevel, "code", in_type)
         compress(image), compress(image, prior=wild)
     np.testing.assert_array_equal(*(np.concatenate(seen) for seen in forecasts.values()))
     assert (symbols.Coder()._tables.sum(1) == symbols._TOTAL).all()

@@ -6,7 +6,8 @@ from skimage import data
 
 import hipjax as hj
 from hipjax import compose
-from hipjax.compose import Child, Composition, Focus, Mark, Perturbation, viewing
+from hipjax.compose import Child, Composition, Focus, Mark, Perturbation
+from hipjax.compose import mipmap as viewing
 
 _Y, _X = abs(np.indices((12, 12)) - 5.5)
 SHAPES = {"o": (np.maximum(_Y, _X) > 2) & (np.maximum(_Y, _X) < 5), "+": np.minimum(_Y, _X) < 1.5}
@@ -91,9 +92,11 @@ def test_calibration_sets_the_number_of_false_alarms(reader):
 def test_views_agree_with_a_plane(rng):
     plane = np.indices((200, 300)).T @ [2.0, 1.0] + 1.5
     centres, scales = np.array([[100.3, 140.0]] * 3), np.array([0.7, 1.0, 5.3])
-    seen = viewing.views(atlas := viewing.atlas_of(plane.T), centres, scales, "pixels", (5, 6))
-    units = np.polyfit(atlas.pixels[0], plane[:, 0], 1)
-    for view, scale in zip(seen, scales, strict=True):
+    seen = viewing.views(
+        mipmap := viewing.mipmap_of(viewing.as_grey(plane.T)), centres, scales, "pixels", (5, 6)
+    )
+    units = np.polyfit(mipmap.pixels[0, 0, :300], plane[:, 0], 1)
+    for view, scale in zip(seen[:, 0], scales, strict=True):
         places = (np.moveaxis(np.indices((5, 6)), 0, -1) - [2, 2.5]) * scale + centres[0]
         np.testing.assert_allclose(np.polyval(units, view), places @ [2, 1], atol=0.6)
 

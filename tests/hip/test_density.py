@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hipjax as hj
-from hipjax import chunks
+from hipjax._core import chunks
 from tests import reference
 from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
 
@@ -255,7 +255,7 @@ def test_a_users_context_sees_the_window_of_the_coarser_image(rng):
     plain = random_model(hj.Config.paper(levels=1, labels=1, radius=2, context=up_and_left))
     coefficients = jnp.zeros((1, 1, 3, 5)).at[0, 0, 0, 1].set(1)
     emissions = plain.emissions._replace(
-        coefficients=coefficients, log_spread=jnp.full((1, 1, 3), -12.0)
+        coefficients=coefficients, log_std=jnp.full((1, 1, 3), -12.0)
     )
     model = dataclasses.replace(plain, emissions=emissions, offset=jnp.zeros(1))
     image = np.asarray(hj.sample(jax.random.key(0), model, (12, 12)), float)

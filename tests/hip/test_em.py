@@ -7,6 +7,7 @@ import pytest
 from skimage import data
 
 import hipjax as hj
+from hipjax.hip.maximising import log_prior
 from tests import reference
 from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
 
@@ -45,7 +46,7 @@ def test_em_climbs_to_where_the_penalised_gradient_is_zero(rng, float64, options
     images = rng.standard_t(4, size=(30, 5, 7, start.channels)).squeeze()
 
     def objective(model):
-        return hj.log_prob(model, images).sum() + hj.hip.em.log_prior(model)
+        return hj.log_prob(model, images).sum() + log_prior(model)
 
     end, info = jax.lax.scan(lambda model, _: hj.em_step(model, images), start, length=3000)
     assert np.diff(info.objective).min() > -1e-12
@@ -58,18 +59,16 @@ def test_em_climbs_to_where_the_penalised_gradient_is_zero(rng, float64, options
 
 def test_recovers_planted_parameters(key):
     truth = random_model(hj.Config.paper(levels=2, labels=2), strength=0.1)
-    spreads = jnp.broadcast_to(jnp.array([-1.5, 0.0])[:, None], (2, 2, 3))
+    stds = jnp.broadcast_to(jnp.array([-1.5, 0.0])[:, None], (2, 2, 3))
     truth = dataclasses.replace(
         truth,
-        emissions=truth.emissions._replace(log_spread=spreads),
+        emissions=truth.emissions._replace(log_std=stds),
         transitions=jnp.array([[[0.9, 0.1], [0.2, 0.8]], [[0.4, 0.6], [0.5, 0.5]]]),
     )
     images = hj.sample(key, truth, (128, 64, 64))
     model, _ = hj.fit(key, images, truth.config, tolerance=1e-6)
     assert_close(model.transitions, truth.transitions, 0.02)
-    assert_close(
-        model.emissions.log_spread + np.log(model.scale[0] / truth.scale[0]), spreads, 0.02
-    )
+    assert_close(model.emissions.log_std + np.log(model.scale[0] / truth.scale[0]), stds, 0.02)
     slopes = [np.asarray(m.emissions.coefficients)[..., 1:10] for m in (model, truth)]
     assert_close(*slopes, 0.06)
 
@@ -162,3 +161,25 @@ def test_spare_labels_stay_out_of_use(key, images):
     assert [level.shape[-1] for level in hj.posterior(model, images)] == [4, 2, 1]
     assert not model.transitions[1, :, 2:].any()
     assert not history.starved[1, 2:].any()
+
+
+def test_the_m_step_is_equation_13_from_any_model(images, model):
+    plain = dataclasses.replace(model, config=dataclasses.replace(model.config, prior=0))
+    stats = hj.e_step(plain, images)
+    other = dataclasses.replace(plain, transitions=plain.transitions[..., ::-1] ** 2)
+    counts = np.asarray(stats.counts.transitions, float)[:-1]
+    for start in (plain, other, hj.m_step(plain, stats)):
+        found = hj.m_step(start, stats).transitions[:-1]
+        assert_close(found, counts / counts.sum(-1, keepdims=True), 1e-5)
+
+
+@pytest.mark.parametrize("channels", [None, 2])
+def test_the_papers_parameters_are_those_of_the_density(channels):
+    model = random_model(hj.Config.paper(3, (3, 2, 4), channels=channels))
+    levels = hj.paper_parameters(model)
+    assert [x.transitions.shape for x in levels] == [(2, 3), (4, 2), (1, 4)]
+    for number, level in enumerate(levels):
+        assert_close(level.transitions.sum(1), np.ones(len(level.transitions)))
+        for label, ours in enumerate(zip(level.M, level.g_bar, level.Lambda, strict=True)):
+            chain = (np.asarray(x)[number, label] for x in model.emissions)
+            assert_close(ours, reference.gaussian(*chain))

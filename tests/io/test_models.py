@@ -1,3 +1,6 @@
+import dataclasses
+import functools
+import http
 import io
 import json
 import os
@@ -6,10 +9,13 @@ import zipfile
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 import hipjax as hj
+from hipjax.io.schema import SCHEMA
 from hipjax.pyramid import Lifting, Step
 from tests.helpers import assert_close, random_model, stack
 
@@ -53,10 +59,10 @@ def test_a_context_function_must_be_given_again(path):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    header = json.dumps({"format": "hipjax", "version": 2}).encode()
+    header = json.dumps({"format": "hipjax", "version": 3}).encode()
     with path.open("wb") as file:
         np.savez(file, header=np.frombuffer(header, np.uint8))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         hj.load(path)
 
 
@@ -158,3 +164,61 @@ def test_fuzzed_headers_give_a_sound_model_or_an_error(path, rng):
             assert jax.tree.leaves(jax.tree.map(np.shape, loaded.fitted)) == jax.tree.leaves(shapes)
             assert isinstance(loaded.preparation.changes_images, bool)
     assert refused > 250
+
+
+def test_the_field_tables_cover_every_field():
+    for tag, record in SCHEMA.records.items():
+        fields = getattr(record.type, "_fields", None) or record.type.__dataclass_fields__
+        stored = {"stage" if x == "phase" else x for x in record.attributes.values()}
+        assert stored == set(fields), tag
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda: jax.random.split(jax.random.key(3), 2),
+        lambda: jax.random.key(3, impl="rbg"),
+        lambda: jnp.arange(6, dtype=jnp.bfloat16).reshape(2, 3).T,
+        lambda: np.asarray(jnp.ones(2, jnp.float8_e4m3fn)),
+        lambda: np.ma.array([[1, 2], [3, 4]], mask=[[0, 1], [0, 0]]),
+        lambda: np.array([1 + 2j]),
+        lambda: np.float32(2.5),
+        lambda: b"HIPZ\0",
+    ],
+    ids=["keys", "rbg", "bfloat16", "float8", "masked", "complex", "scalar", "bytes"],
+)
+def test_what_is_accepted_comes_back_as_it_was(path, value):
+    hj.save(path, {"x": (value := value())})
+    again = hj.load(path)["x"]
+    assert (type(again), repr(again)) == (type(value), repr(value))
+
+
+def test_a_half_precision_model_comes_back(path, model, images):
+    half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)
+    hj.save(path, half)
+    assert_close(hj.log_prob(hj.load(path), images), hj.log_prob(half, images), 0)
+
+
+def test_what_could_not_come_back_is_refused_before_the_old_file_is_touched(path, model):
+    hj.save(path, 1)
+    nested = functools.reduce(lambda x, _: [x], range(99), [])
+    wrong = dataclasses.replace(model, transitions=model.transitions[1:])
+    odd = np.array([None]), np.zeros(1, "i4,f4"), np.array(["2020"], "M8[Y]"), np.array([b"x"])
+    for value in (*odd, nested, wrong, http.HTTPStatus.OK, ["x" * 2**24]):
+        with pytest.raises((TypeError, ValueError), match="cannot save"):
+            hj.save(path, value)
+    assert hj.load(path) == 1
+
+
+def test_orbax_holds_the_state_of_training(tmp_path, key, images, config):
+    phases = [hj.Gradient(steps=2, updates=2), hj.EM(steps=1)]
+    model, history = hj.fit(key, images, config, 1, phases=phases)
+    state = {"fit": (model, history), "optimiser": hj.init_optimiser(model)}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        again = checkpointer.restore(tmp_path / "state", state)
+    assert_close(again, state, 0)
+    model, history = again["fit"]
+    resumed = hj.fit(key, images, phases=phases, start=model, history=history)
+    assert_close(resumed, hj.fit(key, images, config, phases=phases), 0)

@@ -5,7 +5,7 @@ from skimage import data, restoration
 
 import hipjax as hj
 from hipjax import restore
-from hipjax.hip.analysis import margin_of
+from hipjax.hip.analysis import halo_of
 from hipjax.restore import scores
 
 CLEAN = data.camera()[90:165, 200:290].astype(np.float32)
@@ -36,12 +36,15 @@ def test_jit_and_vmap_give_the_same():
 def test_tiles_give_the_gradient_of_log_prob():
     """Of the mirrored image, less what pulls its coarsest pixels to the mean."""
     model, image = restore.packaged().model, np.tile(NOISY[:70] / 20, (2, 2))[:, :150]
-    flat = model.coarsest._replace(log_spread=model.coarsest.log_spread + 20)
+    flat = model.coarsest._replace(log_std=model.coarsest.log_std + 20)
     whole = hj.Model(**vars(model) | {"coarsest": flat})
     before = scores.BORDER + 16 * 4
     wide = np.pad(image, [(before, 126), (before, 116)], "reflect")
     wanted = jax.grad(hj.log_prob, 1)(whole, wide)[before:, before:][:140, :150]
-    found, edge = scores.score(model, image[..., None], 0, 0)[..., 0], margin_of(model)
+    found, edge = (
+        scores.score(model, image[..., None], image.shape, 0, 0)[..., 0],
+        halo_of(model.config).margin,
+    )
     np.testing.assert_allclose(
         found[edge:-edge, edge:-edge], wanted[edge:-edge, edge:-edge], atol=2e-3
     )
@@ -101,7 +104,14 @@ def test_a_model_of_clean_images_serves_as_a_prior(key):
     model = hj.fit(key, brick[None, :256], hj.Config.paper(3, 6), steps=6)[0]
     clean = brick[300:375, :90]
     own, usual = (restore.denoise(clean + 20 * NOISE, 20, prior=x) for x in (model, None))
-    assert error(own, clean) < 1.03 * error(usual, clean)
+    assert error(own, clean) < min(1.01 * error(usual, clean), 8)
+    # On bricks the packaged prior is the better, and the blend keeps to it. On stripes it is not.
+    *others, striped = stripes(np.random.default_rng(0), 25)
+    theirs = hj.fit(key, others, hj.Config.paper(3, 6), steps=6)[0]
+    own, usual = (
+        restore.denoise(striped + 12 * NOISE[:64, :64], 12, prior=x) for x in (theirs, None)
+    )
+    assert error(own, striped) < 0.9 * error(usual, striped)
     assert error(restore.inpaint(clean, NOISE > 0, prior=model, steps=8), clean) < 4
     with pytest.raises(ValueError, match="poisson"):
         restore.denoise(clean, prior=model, noise="poisson")

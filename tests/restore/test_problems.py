@@ -69,7 +69,9 @@ def test_jit_and_vmap_give_the_same_in_colour():
 @pytest.mark.parametrize("factor", [2, 3, 4])
 def test_upscaling_undoes_pillows_reduction(factor):
     small = d.bicubic(CLEAN, 1 / factor)
-    ours = operators.reduced(jnp.asarray(CLEAN[..., None]), factor=factor)[..., 0]
+    ours = operators.reduced(
+        factor, np.array(CLEAN.shape) // factor, jnp.asarray(CLEAN[..., None])
+    )[..., 0]
     np.testing.assert_allclose(ours[2:-2, 2:-2], small[2:-2, 2:-2], atol=1e-3)
     estimate = restore.upscale(small, factor, steps=12)
     assert psnr(estimate) > psnr(d.bicubic(small, factor)) + 0.7
@@ -86,13 +88,17 @@ def test_deblurring_takes_an_uneven_kernel_and_any_border(rng, mode):
 
 def test_fusion_finds_the_shifts_and_skips_what_is_missing(rng):
     frames = np.float32(d.frames(rng, CLEAN, 8))
-    np.testing.assert_allclose(registration.shifts_of(frames[..., None]), d.SHIFTS, atol=0.1)
+    np.testing.assert_allclose(
+        registration.shifts_of(frames[..., None], frames.shape[1:]), d.SHIFTS, atol=0.1
+    )
     missing = rng.random(frames.shape) < 0.1
     estimate = restore.fuse(np.where(missing, np.nan, frames), factor=2, missing=missing, steps=16)
     assert psnr(estimate) > psnr(d.shift_and_add(frames)) + 1.5
     camera = data.camera().astype(np.float32)
     far = np.stack([camera[90:154, 200:264], ndimage.shift(camera, (7.25, -11.5))[90:154, 200:264]])
-    np.testing.assert_allclose(registration.shifts_of(far[..., None])[1], (-7.25, 11.5), atol=0.05)
+    np.testing.assert_allclose(
+        registration.shifts_of(far[..., None], far.shape[1:])[1], (-7.25, 11.5), atol=0.05
+    )
 
 
 def test_a_complex_operator_of_ones_own(rng):
@@ -113,11 +119,11 @@ def test_a_complex_operator_of_ones_own(rng):
 
 
 def test_the_spread_of_samples_follows_the_error(key):
-    mean, spread = restore.uncertainty(key, restore.inpaint, CLEAN, MISSING, count=4, steps=16)
-    assert not spread[~MISSING].any()
-    errors, spread = abs(mean - CLEAN)[MISSING], spread[MISSING]
-    assert np.corrcoef(errors, spread)[0, 1] > 0.3
-    assert 0.4 < np.sqrt((spread**2).mean() / (errors**2).mean()) < 2.5
+    mean, std = restore.uncertainty(key, restore.inpaint, CLEAN, MISSING, count=4, steps=16)
+    assert not std[~MISSING].any()
+    errors, std = abs(mean - CLEAN)[MISSING], std[MISSING]
+    assert np.corrcoef(errors, std)[0, 1] > 0.3
+    assert 0.4 < np.sqrt((std**2).mean() / (errors**2).mean()) < 2.5
 
 
 @pytest.mark.parametrize(

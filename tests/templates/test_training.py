@@ -4,7 +4,7 @@ import pytest
 from scipy import signal
 
 import hipjax as hj
-from hipjax.templates import Poses, em_step, fit
+from hipjax.templates import Poses, em_step, fit, nulls
 from tests.helpers import assert_close, assert_finite
 from tests.templates.conftest import POSES
 
@@ -82,3 +82,13 @@ def test_coarse_and_super_resolved_templates(key, rng):
 def test_mistakes(key, planted, changes, message):
     with pytest.raises(ValueError, match=message):
         fit(key, **{"patches": planted[1], "count": 2, "shape": (6, 6)} | changes)
+
+
+@pytest.mark.parametrize("null", ["white", "patches", None])
+def test_a_mixture_remembers_its_null(key, rng, null, tmp_path):
+    patches = np.float32(rng.normal(size=(2, 40, 8, 8)).cumsum(-1))
+    null = patches[1] if null == "patches" else null
+    hj.save(tmp_path / "mix", fit(key, patches[0], 2, (6, 6), null, poses=Poses(), steps=1)[0])
+    mix, given = hj.load(tmp_path / "mix"), nulls.scale_free(8, 8) if null is None else null
+    assert_close(em_step(mix, patches[0]), em_step(mix, patches[0], given), 1e-5)
+    assert_close(hj.templates.sample(key, mix, (3, 8, 8)), hj.templates.sample(key, mix, 3, given))

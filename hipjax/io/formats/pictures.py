@@ -1,7 +1,6 @@
 """PNG, JPEG, BMP, WebP and GIF."""
 
 import functools
-import io
 from typing import Any, BinaryIO
 
 import imagecodecs
@@ -11,12 +10,12 @@ from PIL import (
     ExifTags,
     GifImagePlugin,
     Image,
-    ImageCms,
     JpegImagePlugin,
     PngImagePlugin,
     WebPImagePlugin,
 )
 
+from hipjax.data.pictures import as_shown, has_grey_mode
 from hipjax.io.formats import Pages, Plane, Window, is_sideways, upright, without_alpha
 
 # Called directly, since `Image.open` has a pixel limit that can be changed only for the process.
@@ -53,18 +52,5 @@ def open_pages(file: BinaryIO, kind: str) -> Pages:
         return without_alpha(pixels) if pixels.shape[-1] in (2, 4) else (pixels, None)
 
     size = (width, height) if is_sideways(orientation) else (height, width)
-    bands = 1 if _is_grey(picture) else 3
+    bands = 1 if has_grey_mode(picture) else 3
     return Pages((count, *size, bands), 1, load, height * width * bands)
-
-
-def as_shown(picture: Image.Image) -> Image.Image:
-    """Grey or RGB, with alpha if there is any."""
-    if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
-        screen = ImageCms.createProfile("sRGB")
-        picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB")  # type: ignore[assignment]
-    mode = "L" if _is_grey(picture) else "RGB"
-    return picture.convert(mode + "A" if picture.has_transparency_data else mode)
-
-
-def _is_grey(picture: Image.Image) -> bool:
-    return picture.mode in ("1", "L", "LA", "I;16")

@@ -1,0 +1,1 @@
+"""Habits that the whole package shares, and that know nothing of any model."""

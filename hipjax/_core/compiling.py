@@ -1,0 +1,97 @@
+"""The border between the host and compiled code. Only code at that border may ask about tracing."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, Generic
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from hipjax._core import devices, loops
+from hipjax._core.numerics import Tree
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static(Generic[Tree]):
+    """A hashable value among arrays, which is known when compiling."""
+
+    value: Tree
+
+
+def program(
+    *static: int, kept: int = 32, donate: int | None = None
+) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
+    """`jax.jit` that holds only the `kept` latest compilations, and takes sharded arrays.
+
+    JAX itself holds thousands. Each takes hundreds of memory maps, and a process that runs out of
+    those crashes. `static` has the places of static arguments, which must come by position.
+    """
+
+    def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
+        @functools.lru_cache(kept)
+        def jitted(_: Hashable) -> Callable[..., PyTree]:
+            return jax.jit(
+                devices.automatic(function), static_argnums=static, donate_argnums=donate
+            )
+
+        @functools.wraps(function)
+        def call(*arguments: PyTree, **keywords: PyTree) -> PyTree:
+            leaves, structure = jax.tree.flatten((arguments, keywords))
+            shapes = [leaf.shape for leaf in leaves if isinstance(leaf, Array | np.ndarray)]
+            return jitted((structure, *shapes, *(arguments[n] for n in static)))(
+                *arguments, **keywords
+            )
+
+        return call
+
+    return decorate
+
+
+def is_tracer(x: object) -> bool:
+    return isinstance(x, Array) and not hasattr(x, "sharding")
+
+
+def is_traced(*trees: PyTree) -> bool:
+    """Whether a JAX transformation is following these, or `jit` is following everything."""
+    return any(map(is_tracer, jax.tree.leaves((trees, _zero()))))
+
+
+def concrete(x: object) -> np.ndarray | None:
+    """The values of something small, for a check; None while they are being traced."""
+    return None if any(map(is_tracer, jax.tree.leaves(x))) else np.asarray(x)
+
+
+def loop(body: Callable[[Tree, Any], Tree], state: Tree, items: PyTree) -> Tree:
+    """`state = body(state, item)` along the first axis of `items`.
+
+    Under `jit` this is a scan. Outside, it is a Python loop, so that a slow-compiling function of
+    fixed shapes in `body` is not compiled again for each shape of `state`.
+    """
+    if is_traced():
+        return loops.scan(lambda state, item: (body(state, item), None), state, items)[0]
+    leaves = jax.tree.leaves(items)
+    # NumPy's items cost no compilation, and those on a device only one.
+    item = _item if all(isinstance(x, np.ndarray) for x in leaves) else _item_on_device
+    for index in range(len(leaves[0])):
+        state = body(state, item(items, index))
+    return state
+
+
+def each(function: Callable[[Array], Tree], items: Array) -> Tree:
+    """`lax.map`, as a Python loop outside `jit`, for the same reason as `loop`."""
+    if is_traced():
+        return jax.lax.map(function, items)
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *map(function, items))
+
+
+def _item(items: Tree, index: int) -> Tree:
+    return jax.tree.map(lambda x: x[index], items)
+
+
+_item_on_device = program()(_item)
+_zero = jax.jit(lambda: 0)

@@ -1,0 +1,173 @@
+"""A HIP model's training images as the phases use them: whole, or as samples of their trees."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from hipjax._core import devices
+from hipjax._core.compiling import program
+from hipjax._core.status import Info
+from hipjax.data import reservoir
+from hipjax.data.batch import flatten
+from hipjax.data.noise import generator
+from hipjax.data.streams import TrainingSet
+from hipjax.data.tiling import Tiles
+from hipjax.hip import em, forest, gradient, statistics
+from hipjax.hip.analysis import Analysis
+from hipjax.hip.free import Free, constrain, unconstrain
+from hipjax.hip.gates import Gates, are_closed
+from hipjax.hip.model import Model
+from hipjax.hip.statistics import Statistics
+from hipjax.pyramid import level_shape
+from hipjax.train.descent import Descent, adam, cosine
+from hipjax.train.phases import Gradient, Problem
+
+SUBSAMPLE = 2**20
+"""Values in the sample on which a model is started and grown."""
+
+POOL, STREAM_POOL = 2**23, 2**21
+"""Values in the sample from which one step draws mini-batches; fewer where memory must not grow."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Trees in random order; beyond the first `count`, empty ones make up a round number.
+
+    `share` is the fraction that they are of all the trees in the data.
+    """
+
+    trees: Analysis
+    count: int
+    share: float
+
+
+class Likelihood(Problem):
+    """Whatever depends on the key here depends on nothing else, so that a fit can resume."""
+
+    def __init__(self, images: TrainingSet, model: Model, tolerance: float):
+        self.images, self.tolerance, self.mesh = images, tolerance, images.mesh
+        self._model = model  # For its units and config, which training does not change.
+        self._subsample: Sample | None = None
+
+    def em_step(self, model: Model, previous: float) -> tuple[Model, Info]:
+        return em.update(model, self.statistics(model), previous, self.tolerance)
+
+    def descent(self, phase: Gradient, number: int) -> Descent:
+        pool = self.pool(random := self.random(3, number))
+        usual = math.ceil(min((self.values / 24) ** (2 / 3), 8000) / phase.steps)
+        static = min(self.trees_in(phase.batch), len(pool.trees.weights)), self.mesh
+        data = pool.trees, pool.count, int(random.integers(2**31)), self.values
+        return Descent(_loss, static, data, phase.updates or usual, _optimiser)
+
+    def unconstrain(self, model: Model, frozen: Sequence[str]) -> tuple[PyTree, PyTree]:
+        return unconstrain(model, frozen)[:]
+
+    def constrain(self, parameters: PyTree, fixed: PyTree) -> Model:
+        return constrain(Free(parameters, fixed))
+
+    def trees_in(self, values: int) -> int:
+        """The power of two nearest to the number of trees that hold this many values."""
+        trees = values / (4**self._model.config.levels * self._model.channels)
+        return 2 ** max(round(float(np.log2(trees))), 0)
+
+    def subsample(self) -> Sample:
+        if self._subsample is None:
+            self._subsample = self._draw(self.random(0), self.trees_in(SUBSAMPLE))
+        return self._subsample
+
+    def pool(self, random: np.random.Generator) -> Sample:
+        """A fresh sample, unless the subsample already holds everything."""
+        if self.subsample().share == 1:
+            return self.subsample()
+        return self._draw(random, self.trees_in(STREAM_POOL if self.images.is_stream else POOL))
+
+    @functools.cached_property
+    def values(self) -> float:
+        """The weighted number of values in the data, as the subsample estimates it."""
+        trees, share = self.subsample().trees, self.subsample().share
+        return float(np.vdot(*jax.device_get((trees.weights, trees.values)))) / share
+
+    def statistics(self, model: Model) -> Statistics:
+        """The E-step on all the data; on the subsample where that is the same, to compile less."""
+        if is_adaptive(model) and self.subsample().share == 1:
+            return self.of_trees(model, open_gates(model), self.subsample().trees)[0]
+        return self.images.total(statistics.of_planes, model)
+
+    def of_trees(
+        self, model: Model, gates: Gates | None, trees: Analysis
+    ) -> tuple[Statistics, Array]:
+        """`statistics.of_analysis` with these gates: the model's own, or None for closed ones."""
+        own = dataclasses.replace(model, gates=gates)
+        return devices.plain(self.mesh, _statistics(self.mesh, own, trees))
+
+    def random(self, *purpose: int) -> np.random.Generator:
+        return generator(self.images.key, *purpose)
+
+    def _draw(self, random: np.random.Generator, capacity: int) -> Sample:
+        trees, seen = reservoir.draw(self._trees(int(random.integers(2**63))), capacity, self.mesh)
+        if not seen:
+            raise ValueError("images: no pixel counts. Check weights, sizes and missing.")
+        return Sample(trees, min(seen, capacity), min(capacity / seen, 1))
+
+    def _trees(self, seed: int) -> Iterator[tuple[np.ndarray, Analysis]]:
+        """Images are numbered as if the hosts had taken turns with one list."""
+        levels, (host, hosts) = self._model.config.levels, devices.hosts(self.mesh)
+        for numbers, tiles in self.images:
+            trees = _trees_of(self._model, tiles)
+            weights, origins = jax.device_get((trees.weights, tiles.window and tiles.window.origin))
+            grid = level_shape(tiles.batch.images.shape[1:3], levels)
+            slots, places = np.split(np.indices((len(numbers), *grid)).reshape(3, -1), [1])
+            places += 0 if origins is None else origins[slots[0]].T >> levels
+            drawn = reservoir.priorities(seed, numbers[slots[0]] * hosts + host, *places)
+            yield np.where(weights > 0, drawn, reservoir.NEVER), trees
+
+
+def is_adaptive(model: Model) -> bool:
+    """Whether a model's training, by default, depends on how much data there is."""
+    return model.config.grow is not None or model.gates is not None
+
+
+def open_gates(model: Model) -> Gates | None:
+    """None for gates that change nothing, which spares their cost."""
+    return None if model.gates is None or are_closed(model.gates) else model.gates
+
+
+@program()
+def _trees_of(model: Model, tiles: Tiles) -> Analysis:
+    return forest.trees_of(model, flatten(tiles.batch, model.config.channels, tiles.window))
+
+
+@program(0)
+def _statistics(mesh: Mesh | None, model: Model, trees: Analysis) -> tuple[Statistics, Array]:
+    return devices.automatic(devices.summed(mesh, statistics.of_analysis), mesh)(model, trees)
+
+
+def _loss(
+    batch: int, mesh: Mesh | None, parameters: PyTree, fixed: PyTree, data: PyTree, index: Array
+) -> Array:
+    """On a random mini-batch of a pool's trees, which is shared among this host's devices."""
+    (trees, count, seed, values), model = data, constrain(Free(parameters, fixed))
+    key, dtype = jax.random.fold_in(jax.random.key(seed), index), trees.weights.dtype
+    chosen = jax.tree.map(operator.itemgetter(jax.random.randint(key, (batch,), 0, count)), trees)
+    typical = batch * (trees.weights * trees.values[:, 0, 0]).sum() / jnp.asarray(count, dtype)
+    nats = devices.summed(mesh, gradient.log_likelihood)(
+        model, dataclasses.replace(chosen, dense=True)
+    )[0]
+    return gradient.penalised(model, nats / typical, jnp.asarray(values, dtype))[0]
+
+
+def _optimiser(updates: Array) -> optax.GradientTransformation:
+    def rate(done: Array, progress: Array) -> Array:
+        return gradient.LEARNING_RATE * jnp.minimum((done + 1) / 50, 1) * cosine(progress)
+
+    return adam(rate, updates, clip=1.0)

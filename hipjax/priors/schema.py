@@ -1,0 +1,42 @@
+"""How a HIP model is stored. The packaged priors need no more than this."""
+
+import jax
+import jax.numpy as jnp
+
+from hipjax._core.records import Record, Schema, check_like
+from hipjax.hip.config import Config
+from hipjax.hip.context import contrasts, neighbourhood
+from hipjax.hip.gates import Gates, Head, Layer
+from hipjax.hip.model import Model, Prior, blank
+from hipjax.hip.regression import Gaussians
+from hipjax.pyramid import Lifting, Step
+
+
+def _check_model(model: Model) -> None:
+    unit = jax.ShapeDtypeStruct((model.channels,), jnp.float32)
+    check_like(model, jax.eval_shape(blank, model.config, unit, unit), model.offset.shape[:-1])
+
+
+HIP = Schema(
+    {
+        "Model": Record(
+            Model,
+            "config offset scale emissions transitions mixing scale_weights gates coarsest active "
+            "prior",
+            _check_model,
+        ),
+        "Config": Record(
+            Config,
+            "levels labels components scales grow channels pyramid radius context neighbours gates "
+            "prior floor",
+        ),
+        "Lifting": Record(Lifting, "steps gain"),
+        "Step": Record(Step, "target weights start"),
+        "Gaussians": Record(Gaussians, "coefficients log_spread=log_std"),
+        "Gates": Record(Gates, "whitening hidden labels components spreads=stds details"),
+        "Head": Record(Head, "weight bias slope"),
+        "Layer": Record(Layer, "weight bias"),
+        "Prior": Record(Prior, "moments log_spread=log_std log_floor"),
+    },
+    {"context": neighbourhood, "contrasts": contrasts},
+)

@@ -1,1 +1,0 @@
-"""Keeping fitted things in files, whatever they are."""

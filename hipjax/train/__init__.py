@@ -1,0 +1,1 @@
+"""The one training driver, and the phases that suit any model."""
