@@ -81,12 +81,15 @@ def check(models):
 
 def rates():
     side = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix, block = jnp.ones((side, side)), jnp.ones((side, 4 * side))
-    product, copy = (
-        jax.jit(functools.partial(jnp.matmul, precision="highest")),
-        jax.jit(jnp.negative),
-    )
-    times = race({"product": lambda: product(matrix, matrix), "copy": lambda: copy(block)}, 3)[1]
+    matrix, block = jnp.ones((side, side)), jnp.ones((side, 8 * side))
+    product = jax.jit(functools.partial(jnp.matmul, precision="highest"))
+    negated = jax.jit(jnp.negative, donate_argnums=0)  # New memory would time the page faults.
+
+    def copy():
+        nonlocal block
+        return (block := negated(block))
+
+    times = race({"product": lambda: product(matrix, matrix), "copy": copy}, 3)[1]
     print(f"\nA float32 matrix product reaches {2e-9 * side**3 / times['product']:,.0f} GFLOP/s.")
     print(f"A copy reads and writes {2e-9 * block.nbytes / times['copy']:,.0f} GB/s.")
 

@@ -94,6 +94,11 @@ def to_float(x: ArrayLike) -> Array:
     return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
 
 
+def power_of_four(n: int) -> int:
+    """The least that is at least `n`."""
+    return 4 ** ceil_div((n - 1).bit_length(), 2)
+
+
 def power_of_two(least: int) -> int:
     return 1 << max(int(least) - 1, 0).bit_length()
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 
-from hipjax._core.numerics import ceil_div, power_of_two
+from hipjax._core.numerics import ceil_div, power_of_four, power_of_two
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -64,8 +64,8 @@ def choose(
         most = max(values // (math.prod(shape) * min(channels, 4 if not full else channels)), 1)
         if full and tiles == power_of_two(tiles) and tiles * math.prod(shape) <= LARGEST:
             return Bucket(tiles, shape, full)
-        few = 4 ** ceil_div((tiles - 1).bit_length(), 2)
-        return Bucket(min(most, few) if full or max(shape) >= usual else most, shape, full)
+        few = min(most, power_of_four(tiles))
+        return Bucket(few if full or max(shape) >= usual else most, shape, full)
 
     groups = collections.defaultdict(list)
     is_round = all(n == power_of_two(n) for n in shapes[0]) and math.prod(shapes[0]) <= LARGEST
@@ -126,7 +126,7 @@ def holding(shape: Shape, least: int = SIDE) -> Shape:
         return 3 * power // 4 if power > 1024 and 4 * length <= 3 * power else power
 
     side = max(rung(max(shape)), least)
-    is_strip = side > SIDE and 4 * min(shape) < side
+    is_strip = side > 2 * SIDE and 4 * min(shape) < side
     return tuple(max(rung(n), 64) for n in shape) if is_strip else (side, side)
 
 

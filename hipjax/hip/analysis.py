@@ -1,6 +1,7 @@
 """From pixels to what the model explains: a pyramid, and which of its values count."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -106,6 +107,7 @@ def analyse(model: Model, planes: Planes) -> Analysis:
     )
 
 
+@functools.cache
 def halo_of(config: Config) -> Halo:
     """How many pixels beyond its own a tree can depend on, in whole trees."""
     steps, side = lifting.resolve(config.pyramid).steps, 2**config.levels

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import PyTree
 
-from hipjax._core.numerics import ceil_div, divide, pad_to, widened
+from hipjax._core.numerics import divide, pad_to, widened
 from hipjax.data.batch import Map, Planes
 from hipjax.hip import likelihood
 from hipjax.hip.analysis import Analysis, analyse
@@ -87,21 +87,18 @@ def pixel_log_prob(model: Model, planes: Planes) -> Map:
 
 def by_pixel(levels: list[Array], observed: Array) -> Array:
     """Each site's term, shared among its `observed` pixels."""
-
-    def blocks(x: Array) -> Array:
-        _, height, width = x.shape
-        x = pad_to(x, (2 * ceil_div(height, 2), 2 * ceil_div(width, 2)))
-        return x[:, ::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, ::2] + x[:, 1::2, 1::2]
-
-    pixels = [observed.astype(levels[0].dtype)]
+    shape = tuple(n << len(levels) for n in levels[-1].shape[1:])
+    pixels = [pad_to(observed, shape).astype(levels[0].dtype)]
     for _ in levels:
-        pixels.append(blocks(pixels[-1]))
+        rows = pixels[-1][:, ::2] + pixels[-1][:, 1::2]
+        pixels.append(rows[..., ::2] + rows[..., 1::2])
     share = jnp.zeros_like(pixels[-1])
-    for level, terms in reversed(list(enumerate(levels))):
-        _, height, width = pixels[level].shape
-        share += divide(terms, pixels[level + 1])
-        share = share.repeat(2, 1).repeat(2, 2)[:, :height, :width]
-    return share * pixels[0]
+    for terms, counts in zip(levels[::-1], pixels[::-1], strict=False):
+        # Fused with what makes it, the repetition takes three times as long on a CPU.
+        share = lax.optimization_barrier(share + divide(pad_to(terms, counts.shape[1:]), counts))
+        share = jnp.stack([share, share], -1).reshape(*share.shape[:2], 2 * share.shape[2])
+        share = lax.optimization_barrier(share).repeat(2, 1)
+    return (share * pixels[0])[:, : observed.shape[1], : observed.shape[2]]
 
 
 def _over_trees(recursion: Recursion, model: Model, analysis: Analysis) -> PyTree:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from hipjax._core.compiling import program
-from hipjax._core.numerics import ceil_div
+from hipjax._core.numerics import power_of_four
 from hipjax._core.status import Info, Status, report
 from hipjax.data import engine, tiling
 from hipjax.data.batch import Batch, flatten
@@ -34,7 +34,7 @@ def fit_together(
     if not all(groups):
         raise ValueError("images: too few of their pixels hold data")
     # Few counts, and so few compilations. The crops of no pixels that make them up are skipped.
-    count, nothing = 4 ** max(ceil_div((most - 1).bit_length(), 2), 2), Batch(groups[0][0][:0, :0])
+    count, nothing = power_of_four(most), Batch(groups[0][0][:0, :0])
     parts = [
         prepare(group, config.channels).parts + [nothing] * (count - len(group)) for group in groups
     ]
