@@ -218,6 +218,14 @@ def test_exports_for_any_batch_with_every_contraction_at_full_precision(name):
             assert "precision = [HIGHEST, HIGHEST]" in line
 
 
+@pytest.mark.parametrize("name", ["pixel_log_prob", "em_step", "sample", "anomaly.score_map"])
+def test_the_compiler_folds_no_large_constants_for_a_large_image(name):
+    image = jax.ShapeDtypeStruct((2049, 3001), np.float32)
+    text = jax.jit(ROWS[name].call).lower(stored()[ROWS[name].fitted], image).compile().as_text()
+    shapes = re.findall(r"\[([\d,]+)\]\S* constant\(", text)
+    assert max(np.prod(list(map(int, shape.split(",")))) for shape in shapes) < 50_000
+
+
 @pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.batches])
 def test_a_batch_of_no_images_gives_no_answers(name):
     assert all(len(x) == 0 for x in jax.tree.leaves(forms(name)[1](IMAGES[:0])))

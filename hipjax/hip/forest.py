@@ -58,6 +58,8 @@ def map_trees(
         before = jnp.cumsum(worked, dtype=jnp.int32)
         rank = jnp.where(worked, before - 1, before[-1] + order - before)
         order = order.at[rank].set(order, unique_indices=True, mode="promise_in_bounds")
+    elif trees > 2**14:  # XLA would spend seconds on folding all their corners into constants.
+        order = lax.optimization_barrier(order)
 
     def one_chunk(shared: PyTree, trees: PyTree, weights: Array) -> PyTree:
         tiles, extent = _cut(analysis, trees) if analysis.tiled else trees

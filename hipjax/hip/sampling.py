@@ -76,7 +76,9 @@ def _sample(
     uniform = in_corners(jax.random.uniform, keys[0], choices, sites, own, model.dtype)
     normal = in_corners(jax.random.normal, keys[1], BANDS * channels, sites, own, model.dtype)
 
-    labels, noise = jnp.zeros(sites[-1], jnp.int32), normal[levels][:channels]
+    # The barrier stops XLA from folding an index for every site into constants.
+    labels = lax.optimization_barrier(jnp.zeros(sites[-1], jnp.int32))
+    noise = normal[levels][:channels]
     everywhere = jnp.ones_like(noise, bool)
     image = regression.sample(model.coarsest, labels.ravel(), noise[:0], noise, everywhere)
     image = image.reshape(channels, *labels.shape)
