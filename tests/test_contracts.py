@@ -218,12 +218,22 @@ def test_exports_for_any_batch_with_every_contraction_at_full_precision(name):
             assert "precision = [HIGHEST, HIGHEST]" in line
 
 
+def large_constants(function, *arguments):
+    text = jax.jit(function).lower(*arguments).compile().as_text()
+    shapes = re.findall(r"\[([\d,]+)\]\S* constant\(", text)
+    return sum(np.prod(list(map(int, shape.split(",")))) > 50_000 for shape in shapes)
+
+
 @pytest.mark.parametrize("name", ["pixel_log_prob", "em_step", "sample", "anomaly.score_map"])
 def test_the_compiler_folds_no_large_constants_for_a_large_image(name):
     image = jax.ShapeDtypeStruct((2049, 3001), np.float32)
-    text = jax.jit(ROWS[name].call).lower(stored()[ROWS[name].fitted], image).compile().as_text()
-    shapes = re.findall(r"\[([\d,]+)\]\S* constant\(", text)
-    assert max(np.prod(list(map(int, shape.split(",")))) for shape in shapes) < 50_000
+    assert not large_constants(ROWS[name].call, stored()[ROWS[name].fitted], image)
+
+
+def test_the_compiler_does_not_work_through_a_constant_mask():
+    missing = np.eye(1001, dtype=bool)
+    score = functools.partial(hj.log_prob, missing=missing)
+    assert large_constants(score, stored()["model"], np.float32(missing)) <= 1
 
 
 @pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.batches])

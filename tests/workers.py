@@ -38,6 +38,16 @@ def devices():
             std = jax.device_put(floats, NamedSharding(own, PartitionSpec("any")))
             found = jax.device_get(jax.jit(gradient, static_argnums=1)(std, own))
         assert_close(found, gradient(floats), 1e-4)
+
+    ramp = np.linspace(1, 2, 320, dtype=np.float32).reshape(16, 20)
+
+    def solved(image):  # Each device has an operator of its own, and all have one start.
+        gains = 1 + image / 50
+        return hj.restore.solve(lambda x: gains * x * ramp, image, 0 * ramp, 2.0, steps=2)
+
+    split, solved = PartitionSpec("any"), jax.vmap(solved)
+    mapped = jax.jit(jax.shard_map(solved, mesh=mesh, in_specs=split, out_specs=split))
+    assert_close(mapped(jax.device_put(floats, NamedSharding(mesh, split))), solved(floats), 1e-3)
     whole = hj.log_prob(model, scene := data.camera()[:100, :150])
     buckets.SIDE = 64
     assert_close(hj.log_prob(model, scene, mesh=mesh), whole, 1e-5)

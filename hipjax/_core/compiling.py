@@ -34,18 +34,21 @@ def program(
 
     def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
         @functools.lru_cache(kept)
-        def jitted(_: Hashable) -> Callable[..., PyTree]:
+        def jitted(_: Hashable, donated: int | None) -> Callable[..., PyTree]:
             return jax.jit(
-                devices.automatic(function), static_argnums=static, donate_argnums=donate
+                devices.automatic(function), static_argnums=static, donate_argnums=donated
             )
 
         @functools.wraps(function)
         def call(*arguments: PyTree, **keywords: PyTree) -> PyTree:
             leaves, structure = jax.tree.flatten((arguments, keywords))
             shapes = [leaf.shape for leaf in leaves if isinstance(leaf, Array | np.ndarray)]
-            return jitted((structure, *shapes, *(arguments[n] for n in static)))(
-                *arguments, **keywords
+            signature = (structure, *shapes, *(arguments[n] for n in static))
+            # Under `vmap`, a constant is too small to hold the batch of results.
+            fits = donate is not None and is_tracer(arguments[donate]) == any(
+                map(is_tracer, leaves)
             )
+            return jitted(signature, donate if fits else None)(*arguments, **keywords)
 
         return call
 

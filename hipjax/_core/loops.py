@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
 from jaxtyping import PyTree
 
 Tree = TypeVar("Tree")
@@ -34,6 +35,18 @@ def fori_loop(count: int | Array, body: Callable[[Array, Tree], Tree], state: Tr
 
 def while_loop(goes_on: Callable[[Tree], Array], body: Callable[[Tree], Tree], state: Tree) -> Tree:
     return lax.while_loop(goes_on, body, _settled(body, state))
+
+
+def conjugate_gradients(
+    product: Callable[[Array], Array], target: Array, tolerance: float, most: int
+) -> Array:
+    """The `x` for which the symmetric, positive definite `product(x)` is `target`."""
+    # JAX 0.12 fails if the solver holds anything that is the same on all devices. Linearising
+    # computes such things beforehand, and marks them as differing.
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        product = jax.linearize(product, target)[1]
+    zero = lax.full_like(target, 0, shape=())
+    return cg(product, target, tol=tolerance, atol=zero, maxiter=most)[0]
 
 
 def varying_like(tree: Tree, function: Callable[..., Tree], *arguments: PyTree) -> Tree:

@@ -12,13 +12,13 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import PyTree
 
 from hipjax._core import chunks, devices, numerics
-from hipjax._core.compiling import is_traced, program
+from hipjax._core.compiling import is_traced, is_tracer, program
 from hipjax._core.numerics import Tree, ceil_div, is_integer
 from hipjax.data import buckets, noise, tiling
 from hipjax.data.batch import Batch, Map, Planes, flatten, grid_of
@@ -83,7 +83,7 @@ def total(
     if is_traced(parameters, images.parts):
         if mesh is not None and mesh.is_multi_process:
             raise ValueError("mesh: a sum over several hosts cannot be made under jit or vmap")
-        return _sum(function, images.channels, mesh, parameters, Tiles(images.stacked(), None))
+        return _sum(function, images.channels, mesh, parameters, Tiles(_whole(images, None), None))
     mesh = mesh or devices.mesh_of(images.parts[0].images)
     return add_up(
         function, parameters, tiles_of(images, reach, parameters, mesh), images.channels, mesh
@@ -177,6 +177,8 @@ def _whole(images: Images, key: Array | None) -> Batch:
     batch = images.stacked()
     is_noisy = key is not None and is_integer(batch.images)
     batch = batch._replace(images=batch.images.astype(tiling.float_type(batch.images), copy=False))
+    if is_traced():  # XLA would work through a user's constant images while it compiles.
+        batch = jax.tree.map(lambda x: x if is_tracer(x) else lax.optimization_barrier(x), batch)
     if not is_noisy:
         return batch
     return _dequantised(images.channels, key, Tiles(batch, None), np.uint32(1), np.uint32(0)).batch

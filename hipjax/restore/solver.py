@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.sparse.linalg import cg
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
@@ -15,6 +14,7 @@ from jaxtyping import PyTree
 from hipjax._core.aliases import renamed
 from hipjax._core.compiling import concrete, loop, program
 from hipjax._core.devices import automatic
+from hipjax._core.loops import conjugate_gradients, varying_like
 from hipjax._core.numerics import contract, divide, root, to_float
 from hipjax.data.inputs import ImageLike, as_array, prepare_one
 from hipjax.data.shapes import check_counts
@@ -94,6 +94,7 @@ def solve(
     observed = _real(observed.astype(expected.dtype)).astype(planes.dtype)
     if (fault := concrete(_nonlinearity(real, planes))) is not None and not fault < 1e-2:
         raise ValueError("operator: expected a linear function. Take any offset from `observed`.")
+    planes = varying_like(planes, lambda: planes + (observed - real(planes)).sum())
     problem = Problem(real, observed, as_sigma(sigma, planes), planes.shape[:2])
     # A flat start says nothing of the contrast, so the data must.
     is_flat = (planes == planes[:1, :1]).all()
@@ -202,11 +203,8 @@ def _fitted(problem: Problem, image: Array, level: Array, floor: Array, key: Arr
         observed += sigma * random_like(jax.random.normal, keys[0], observed, problem.seen)
     seen, transposed = jax.vjp(operator, image)
     ridge = TRUST * (sigma / level) ** 2 + floor
-    dual, _ = cg(
-        lambda x: operator(*transposed(x)) + ridge * x,
-        (observed - seen) / level,
-        tol=1e-3,
-        maxiter=ITERATIONS,
+    dual = conjugate_gradients(
+        lambda x: operator(*transposed(x)) + ridge * x, (observed - seen) / level, 1e-3, ITERATIONS
     )
     image += level * transposed(dual)[0]
     if key is not None:
@@ -215,8 +213,11 @@ def _fitted(problem: Problem, image: Array, level: Array, floor: Array, key: Arr
 
 
 def _probe(like: Array, size: Size | None = None) -> Array:
-    """A fixed image with no structure, by which to measure an operator. It is no sample."""
-    return random_like(jax.random.uniform, jax.random.key(0), like, size)
+    """A fixed image with no structure, by which to measure an operator. It is no sample.
+
+    Under `shard_map` it is each device's own, as `like` is, or transposing would sum over them.
+    """
+    return jnp.zeros_like(like) + random_like(jax.random.uniform, jax.random.key(0), like, size)
 
 
 @program()
