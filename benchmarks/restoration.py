@@ -87,7 +87,7 @@ def problems(data):
     for clean, missing in list(zip(cleans, holes, strict=False))[:3]:
         mean, std = restore.uncertainty(KEY, restore.inpaint, clean, missing)
         inside.append(np.mean((abs(mean - clean) < 2 * std)[missing]))
-    print(f"inpainted pixels within two spreads of the mean: {np.mean(inside):.2f}")
+    print(f"inpainted pixels within two standard deviations of the mean: {np.mean(inside):.2f}")
 
 
 def own_denoisers(_):
