@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,6 +8,7 @@ from skimage import data
 
 import hipjax as hj
 from hipjax.cli import main, runtime
+from hipjax.data import buckets
 
 # The tests compile much and compute little, and these flags compile eight times as fast. With
 # XLA_FLAGS set, even to nothing, they use the compiler as users do.
@@ -14,7 +16,16 @@ QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=
 QUICK += " --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     QUICK += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", QUICK)
+IS_QUICK = os.environ.setdefault("XLA_FLAGS", QUICK) == QUICK
+
+# Unoptimised code is slow on padding, so it gets small tiles unless a test asks for `usual_tiles`.
+USUAL_TILES = {"SIDE": buckets.SIDE, "VALUES": buckets.VALUES}
+if IS_QUICK:
+    buckets.SIDE, buckets.VALUES = 128, 128**2
+
+# Tracing makes millions of lasting objects, each with its source location.
+gc.set_threshold(100_000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 # Users may run under these, so hipjax must not lean on implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -29,6 +40,12 @@ def rng():
 @pytest.fixture(scope="session")
 def key():
     return jax.random.key(0)
+
+
+@pytest.fixture
+def usual_tiles(monkeypatch):
+    for name, value in USUAL_TILES.items():
+        monkeypatch.setattr(buckets, name, value)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import hipjax as hj
 from hipjax.hip.model import allowed, blank, tables, with_tables
@@ -10,6 +11,11 @@ from hipjax.hip.model import allowed, blank, tables, with_tables
 # Every ingredient at once, with labels that are Gaussians and labels that are mixtures of them.
 TIED = {"neighbours": 10, "gates": (5,), "scales": 2}
 SPLIT = {"neighbours": 4, "gates": (4, 3), "scales": 3, "components": 3}
+
+
+def slow(*values, id=None):
+    """A further case of a test, which runs with `-m slow`. The other cases always run."""
+    return pytest.param(*values, id=id, marks=pytest.mark.slow)
 
 
 def small(**options):

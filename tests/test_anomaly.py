@@ -45,6 +45,7 @@ def test_blank_and_blurred_images_are_unusual(det):
         assert anomaly.score(det, plain).min() > anomaly.threshold(det, 0.01)
 
 
+@pytest.mark.slow
 def test_unnoticed_defects_are_left_out(key):
     images = np.concatenate([NORMAL[:26], NORMAL[26:]])
     for number, image in enumerate(images[26:]):

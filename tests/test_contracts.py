@@ -20,7 +20,7 @@ from skimage import data
 
 import hipjax as hj
 from hipjax import anomaly, classify, restore, templates
-from tests.helpers import assert_close, assert_finite
+from tests.helpers import assert_close, assert_finite, slow
 
 IMAGES = np.float32(data.camera()[100:164, 200:232].reshape(2, 32, 32))
 KEY = functools.partial(jax.random.key, 0)
@@ -133,6 +133,13 @@ ROWS = {
     "restore.fuse": solver(restore.fuse, [(0, 0), (0.5, 0)]),
     "compose.parse": Row("hierarchy", parse, factor=1, tolerance=1e-4),
 }
+# These share their heavy part with another row, so only their values are checked in every run.
+SIMILAR = {
+    *("bits_per_dim", "site_log_prob", "objective", "e_step", "gradient_step", "posterior"),
+    *("templates.find", "classify.predict", "classify.evidence, textures", "segment.label_map"),
+    *("classify.evidence, objects", "views.log_prob", "restore.inpaint", "restore.deblur"),
+    *("restore.fuse", "init"),
+}
 HARD = {
     "zeros": 0 * IMAGES[0],
     "half saturated": np.where(np.arange(32) < 16, IMAGES[0], np.float32(255)),
@@ -146,7 +153,11 @@ def stored():
     return hj.load(Path(__file__).with_name("formats") / "version1.npz")
 
 
-@pytest.fixture(params=ROWS)
+def cases(names):
+    return [slow(name) if name in SIMILAR else name for name in names]
+
+
+@pytest.fixture(params=cases(ROWS))
 def name(request):
     return request.param
 
@@ -166,6 +177,7 @@ def test_every_stored_answer_is_in_the_table():
     assert set(stored()["answers"]) <= set(ROWS)
 
 
+@pytest.mark.parametrize("name", ROWS)
 def test_values_agree_however_it_is_called(name):
     kind, call, _, factor, tolerance = ROWS[name]
     answer = call(fitted := stored()[kind], IMAGES[0])
@@ -224,7 +236,7 @@ def large_constants(function, *arguments):
     return sum(np.prod(list(map(int, shape.split(",")))) > 50_000 for shape in shapes)
 
 
-@pytest.mark.parametrize("name", ["pixel_log_prob", "em_step", "sample", "anomaly.score_map"])
+@pytest.mark.parametrize("name", ["pixel_log_prob", "em_step", "sample", slow("anomaly.score_map")])
 def test_the_compiler_folds_no_large_constants_for_a_large_image(name):
     image = jax.ShapeDtypeStruct((2049, 3001), np.float32)
     assert not large_constants(ROWS[name].call, stored()[ROWS[name].fitted], image)

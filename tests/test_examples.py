@@ -22,6 +22,7 @@ from examples import (
     rendering,
     slides,
 )
+from tests.helpers import slow
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +31,7 @@ def _usual_promotion():
         yield
 
 
+@pytest.mark.slow
 def test_a_network_learns_through_the_tree():
     """In a process of its own, since with the tests' quick compiler it would take minutes."""
     command = [sys.executable, convolutional_emission.__file__]
@@ -38,11 +40,13 @@ def test_a_network_learns_through_the_tree():
     assert after < min(before - 0.4, 4.05)
 
 
+@pytest.mark.slow
 def test_the_prior_teaches_an_equinox_network_to_denoise():
     noisy, denoised = equinox_loss.main(hj.pretrained("natural-grey"), steps=60)
     assert denoised < 0.8 * noisy
 
 
+@pytest.mark.slow
 def test_a_blackjax_chain_moves_towards_the_clean_image():
     accepted, noisy, mean = blackjax_prior.main(hj.pretrained("natural-grey"), steps=600)
     assert accepted > 0.3
@@ -80,12 +84,13 @@ def test_the_slides_figures_are_drawn_from_a_data_folder(folder, rng):
     assert hj.io.read(folder / "slides-eyes.png").std() > 10
 
 
+@pytest.mark.slow
 def test_the_perturbed_prior_halves_the_backbones_false_alarms():
     alarms = dilemma.main(scenes=60)
     assert alarms["perturbed"] <= alarms["backbone"] / 2 < alarms["parts alone"] / 2
 
 
-@pytest.mark.parametrize(("example", "size"), [(faces, {"copies": 2}), (plates, {"count": 80})])
+@pytest.mark.parametrize(("example", "size"), [(faces, {"copies": 2}), slow(plates, {"count": 80})])
 def test_an_application_trains_once_and_prints_rows(example, size, folder, capsys, monkeypatch):
     monkeypatch.setitem(example.SEARCH, "windows", 3)
     monkeypatch.setitem(example.SEARCH, "candidates", 32)

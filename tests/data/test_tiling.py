@@ -12,8 +12,8 @@ from skimage import data
 import hipjax as hj
 from hipjax._core.compiling import program
 from hipjax.data import buckets, inputs
-from tests.helpers import assert_close, random_model
-from tests.test_contracts import ROWS, stored
+from tests.helpers import assert_close, random_model, slow
+from tests.test_contracts import ROWS, cases, stored
 
 PHOTO = np.float32(data.camera()[100:, 150:])
 ANY_SIZE = [
@@ -37,7 +37,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(buckets, "SIDE", 32)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", cases(CALLS))
 def test_a_new_size_compiles_nothing_and_gives_what_jit_does(name, compilations):
     row = ROWS[name.split()[-1] if name.startswith("a ") else name]
     fitted, call = stored()[row.fitted], CALLS[name]
@@ -48,12 +48,20 @@ def test_a_new_size_compiles_nothing_and_gives_what_jit_does(name, compilations)
     assert_close(found[1], jax.jit(call)(fitted, PHOTO[:47, :35]), row.tolerance)
 
 
+@pytest.mark.usefixtures("usual_tiles")
+def test_the_usual_tiles_give_the_untiled_result():
+    model, image = stored()["model"], np.tile(PHOTO[:70], 2)
+    assert image.shape[1] > buckets.SIDE
+    for function in (hj.pixel_log_prob, hj.e_step):
+        assert_close(function(model, image), jax.jit(function)(model, image), 1e-5)
+
+
 @pytest.mark.parametrize(
     "config",
     [
         hj.Config.paper(2, 3, neighbours=6, radius=2),
-        hj.Config.paper(2, 2, pyramid="cdf97", channels=3),
-        hj.Config.paper(2, 2, radius=0),
+        slow(hj.Config.paper(2, 2, pyramid="cdf97", channels=3)),
+        slow(hj.Config.paper(2, 2, radius=0)),
     ],
     ids=["neighbours", "cdf97", "no margin"],
 )

@@ -8,7 +8,7 @@ import pytest
 import hipjax as hj
 from hipjax._core import chunks
 from tests import reference
-from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
+from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model, slow
 
 
 @pytest.mark.parametrize(
@@ -47,11 +47,11 @@ def test_the_default_model_equals_float64_numpy(photographs):
     ("shape", "options"),
     [
         ((1, 4), TIED),
-        ((3, 1), SPLIT),
+        slow((3, 1), SPLIT),
         ((2, 2), {"pyramid": "haar"}),
-        ((1, 3), {"pyramid": "haar"}),
+        slow((1, 3), {"pyramid": "haar"}),
         ((3, 1), {"pyramid": "cdf97"}),
-        ((1, 3), {"pyramid": "gaussian"}),
+        slow((1, 3), {"pyramid": "gaussian"}),
         ((1, 2, 2), {"pyramid": "cdf53", "channels": 2}),
     ],
     ids=str,
@@ -68,7 +68,7 @@ def test_integrates_to_one_by_quadrature(shape, options):
 
 
 @pytest.mark.parametrize(
-    ("shape", "lifting"), [((3, 3), "cdf97"), ((3, 5), "haar"), ((4, 4), "cdf53")], ids=str
+    ("shape", "lifting"), [((3, 3), "cdf97"), slow((3, 5), "haar"), slow((4, 4), "cdf53")], ids=str
 )
 def test_integrates_to_one_by_importance_sampling(key, rng, shape, lifting):
     model = random_model(hj.Config.paper(levels=3, labels=2, pyramid=lifting), strength=0.07)

@@ -9,7 +9,7 @@ from skimage import data
 import hipjax as hj
 from hipjax.hip.maximising import log_prior
 from tests import reference
-from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
+from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model, slow
 
 
 @pytest.mark.parametrize(("x64", "tolerance"), [(False, 2e-4), (True, 1e-10)])
@@ -38,7 +38,9 @@ def test_one_step_equals_the_papers_equations(rng, x64, tolerance, channels):
 
 
 @pytest.mark.parametrize(
-    "options", [{"channels": 2}, TIED | {"neighbours": 2}, SPLIT], ids=["colour", "tied", "split"]
+    "options",
+    [slow({"channels": 2}), slow(TIED | {"neighbours": 2}), SPLIT],
+    ids=["colour", "tied", "split"],
 )
 def test_em_climbs_to_where_the_penalised_gradient_is_zero(rng, float64, options):
     """So the M-step matches the stated penalty, the gates and the density of odd edges."""
@@ -77,8 +79,10 @@ def test_recovers_planted_parameters(key):
     ("name", "options"),
     [
         ("camera", {}),
-        ("camera", {"prior": 0, "levels": 3, "labels": 8, "pyramid": "gaussian"}),
-        ("astronaut", {"labels": 4, "levels": 3, "components": 6, "scales": 2, "neighbours": 2}),
+        slow("camera", {"prior": 0, "levels": 3, "labels": 8, "pyramid": "gaussian"}),
+        slow(
+            "astronaut", {"labels": 4, "levels": 3, "components": 6, "scales": 2, "neighbours": 2}
+        ),
     ],
 )
 def test_never_lowers_its_objective_on_photographs(key, name, options):

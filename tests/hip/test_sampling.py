@@ -3,17 +3,17 @@ import numpy as np
 import pytest
 
 import hipjax as hj
-from tests.helpers import SPLIT, TIED, assert_finite, random_model
+from tests.helpers import SPLIT, TIED, assert_finite, random_model, slow
 
 
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((8, 8), {}),
-        ((7, 8), {"levels": 2, **TIED}),
+        slow((8, 8), {}),
+        slow((7, 8), {"levels": 2, **TIED}),
         ((5, 6, 2), {"levels": 2, "channels": 2, **SPLIT}),
         ((5, 7), {"pyramid": "cdf97", "labels": (3, 1, 2)}),
-        ((3, 6, 2), {"channels": 2, "pyramid": "gaussian"}),
+        slow((3, 6, 2), {"channels": 2, "pyramid": "gaussian"}),
     ],
     ids=str,
 )

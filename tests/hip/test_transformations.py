@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hipjax as hj
-from tests.helpers import SPLIT, assert_close, assert_finite, random_model, stack
+from tests.helpers import SPLIT, assert_close, assert_finite, random_model, slow, stack
 
 CONFIG = hj.Config.paper(levels=3, labels=2)
 RICH = hj.Config.paper(levels=2, labels=2, **SPLIT)
@@ -40,7 +40,8 @@ FUNCTIONS = {
 
 def cases(names, rich):
     """All functions on the paper's model, and some with every ingredient."""
-    return [pytest.param(n, CONFIG, id=n) for n in names] + [
+    usual = {"pixel_log_prob", "em_step", "init", "rescale", "most_probable_labels", "constrain"}
+    return [(pytest.param if n in usual else slow)(n, CONFIG, id=n) for n in names] + [
         pytest.param(n, RICH, id=f"rich {n}") for n in rich
     ]
 
@@ -119,7 +120,7 @@ def export(function, platform, *arguments):
     return jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("platform", ["cuda", slow("tpu")])
 def test_exports_with_every_contraction_at_full_precision(platform):
     def everything(model, x):
         gradient = jax.grad(lambda *point: hj.log_prob(*point), (0, 1))(model, x)

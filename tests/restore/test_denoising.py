@@ -99,6 +99,7 @@ def stripes(rng, count):
     return np.float32(drift * (-1) ** np.arange(64) + rng.normal(0, 0.3, (count, 64, 64)))
 
 
+@pytest.mark.slow
 def test_a_model_of_clean_images_serves_as_a_prior(key):
     brick = data.brick().astype(np.float32)
     model = hj.fit(key, brick[None, :256], hj.Config.paper(3, 6), steps=6)[0]
@@ -117,6 +118,7 @@ def test_a_model_of_clean_images_serves_as_a_prior(key):
         restore.denoise(clean, prior=model, noise="poisson")
 
 
+@pytest.mark.slow
 def test_learning_from_noisy_bands_alone(key, rng, tmp_path):
     clean = stripes(rng, 48)[..., None] * np.float32([1, -1, 0.5, 1, -0.7])
     noisy = clean + np.float32(rng.normal(0, 12, clean.shape))
@@ -128,6 +130,7 @@ def test_learning_from_noisy_bands_alone(key, rng, tmp_path):
     assert ours < 0.9 * theirs
 
 
+@pytest.mark.slow
 def test_fit_adapts_the_packaged_denoiser(key, rng):
     packaged = restore.packaged()
     start = packaged._replace(cascade=jax.tree.map(lambda x: x[:2], packaged.cascade))

@@ -16,7 +16,7 @@ from hipjax.hip import forest, statistics
 from hipjax.hip.analysis import halo_of
 from hipjax.hip.fit.problem import Likelihood
 from hipjax.hip.gates import following_contrast
-from tests.helpers import assert_close, assert_finite, random_model, small
+from tests.helpers import assert_close, assert_finite, random_model, slow, small
 
 BRIEF = [
     hj.Growth(iterations=3),
@@ -50,6 +50,7 @@ def test_each_phase_of_the_usual_plan_gains_on_held_out_images(monkeypatch, key,
     assert scores["gradient"] + 0.1 < hj.bits_per_dim(key, paper, patches[1::4]).mean()
 
 
+@pytest.mark.slow
 def test_a_few_tiny_images_do_not_overfit(key, patches):
     train, held_out = patches[100:250:25], patches[101:251:5]
     model, history = hj.fit(key, train, small(components=32))
@@ -88,7 +89,7 @@ def test_stepwise_em_on_samples_reaches_em(monkeypatch, key, patches):
     assert stepwise == pytest.approx(full, abs=0.02)
 
 
-@pytest.mark.parametrize("options", [{"pyramid": "cdf97"}, {"channels": 2}], ids=str)
+@pytest.mark.parametrize("options", [{"pyramid": "cdf97"}, slow({"channels": 2})], ids=str)
 def test_trees_with_their_margins_hold_the_whole_likelihood(rng, options):
     model = random_model(small(**options))
     images = rng.normal(size=(2, 19, 22, model.channels)).squeeze()
@@ -177,6 +178,7 @@ def test_grey_stored_as_three_equal_channels(key, images):
     assert_finite((model, hj.log_prob(model, colour)))
 
 
+@pytest.mark.slow
 def test_thirteen_bands_of_unlike_scales_share_what_they_know(key, rng, patches):
     scene = hj.dequantise(key, patches[96:192])[..., None]
     scales = np.logspace(-3, 4, 13)

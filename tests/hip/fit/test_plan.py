@@ -97,6 +97,7 @@ def test_hundreds_of_sizes_take_few_compilations(key, rng, config, compilations,
     assert len(compilations) < 25
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_streams_length(key, photographs, config):
     def peak(batches):
         most = 0
