@@ -67,8 +67,8 @@ def speed(data):
 def problems(data):
     cleans, rng = folder(data, "Set12"), np.random.default_rng(0)
     holes = [rng.random(x.shape) < 0.5 for x in cleans]
-    row("inpaint", map(restore.inpaint, cleans, holes), cleans)
-    row("  biharmonic", map(restoration.inpaint_biharmonic, cleans, holes), cleans)
+    row("inpaint", map(restore.inpaint, cleans, holes, strict=True), cleans)
+    row("  biharmonic", map(restoration.inpaint_biharmonic, cleans, holes, strict=True), cleans)
     for factor in (2, 3, 4):
         luma = [color.rgb2ycbcr(x / 255)[..., 0].round() for x in folder(data, "Set5")]
         luma = [x[: len(x) // factor * factor, : x.shape[1] // factor * factor] for x in luma]
@@ -79,7 +79,7 @@ def problems(data):
     for name, kernel in d.kernels().items():
         blurred = [d.blurred(rng, x, kernel, 2.55) for x in cleans]
         row(f"deblur, {name}", (restore.deblur(x, kernel) for x in blurred), cleans)
-        row("  Wiener", map(d.best_wiener, blurred, [kernel] * 7, cleans), cleans)
+        row("  Wiener", map(d.best_wiener, blurred, [kernel] * 7, cleans, strict=True), cleans)
     frames = [d.frames(rng, x, 10) for x in cleans]
     row("fuse", (restore.fuse(x, factor=2) for x in frames), cleans)
     row("  shift-and-add", map(d.shift_and_add, frames), cleans)

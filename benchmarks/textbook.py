@@ -83,7 +83,7 @@ def em_step(levels, images):
         rows = counts / counts.sum(1, keepdims=True)
         return level._make([weights[..., 1:], weights[..., 0], covariance, rows])
 
-    return list(map(maximised, levels, sites, *expected))
+    return list(map(maximised, levels, sites, *expected, strict=True))
 
 
 def gradient_step(levels, state, images):

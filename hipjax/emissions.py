@@ -6,7 +6,7 @@ on `coarse`, then `log_prob` is an exact, normalised log-density of the image.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -38,7 +38,7 @@ class Level(NamedTuple):
     present: Array
 
 
-Emission: TypeAlias = Callable[[Level], Array]
+type Emission = Callable[[Level], Array]
 
 
 @automatic

@@ -14,8 +14,6 @@ from hipjax.data import buckets
 # XLA_FLAGS set, even to nothing, they use the compiler as users do.
 QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 QUICK += " --xla_cpu_parallel_codegen_split_count=1"
-if jax.__version_info__ < (0, 11):
-    QUICK += " --xla_cpu_use_fusion_emitters=false"
 IS_QUICK = os.environ.setdefault("XLA_FLAGS", QUICK) == QUICK
 
 # Unoptimised code is slow on padding, so it gets small tiles unless a test asks for `usual_tiles`.

@@ -3,12 +3,10 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
-Target = TypeVar("Target", bound=Callable[..., Any])
+from typing import Any, cast
 
 
-def renamed(**names: str | None) -> Callable[[Target], Target]:
+def renamed[Target: Callable[..., Any]](**names: str | None) -> Callable[[Target], Target]:
     """Keep `old="new"` working as a keyword, and as a record's attribute. None ignores it."""
 
     def translating(function: Target) -> Target:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jaxtyping import PyTree
 from hipjax._core import loops
 from hipjax._core.numerics import add, ceil_div
 
-Result = TypeVar("Result")
-
 CPU_CHUNK = 2**20
 """Floats in a chunk's largest array on a CPU, where intermediates should stay in cache."""
 
@@ -23,7 +21,9 @@ ACCELERATOR_CHUNK = 2**27
 """The same elsewhere. There, launches are dear, and chunks serve only to bound memory."""
 
 
-def by_backend(run: Callable[[int, int], Result], items: int, floats_per_item: int) -> Result:
+def by_backend[Result](
+    run: Callable[[int, int], Result], items: int, floats_per_item: int
+) -> Result:
     """Call `run(chunks, items_per_chunk)` with a split that suits the platform compiled for."""
     cpu, other = (_split(items, size // floats_per_item) for size in (CPU_CHUNK, ACCELERATOR_CHUNK))
     if cpu == other:
@@ -39,7 +39,7 @@ def _split(items: int, limit: int) -> tuple[int, int]:
     return chunks, size if size < 8 else 8 * ceil_div(size, 8)  # Whole SIMD vectors.
 
 
-def folding_vmap(function: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]:
+def folding_vmap[Result](function: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]:
     """Make `vmap` over the data of `function(model, data)` lengthen the batch instead.
 
     A plain `vmap` would multiply the size of every chunk by that of the mapped axis. All leaves of
@@ -67,7 +67,9 @@ def folding_vmap(function: Callable[[Any, Any], Result]) -> Callable[[Any, Any],
     return differentiable
 
 
-def any_count(function: Callable[[Any, Any], Result], model: PyTree, data: PyTree) -> Result:
+def any_count[Result](
+    function: Callable[[Any, Any], Result], model: PyTree, data: PyTree
+) -> Result:
     """`function`, also on a batch that is empty or whose length is symbolic, as in an export."""
     count = jax.tree.leaves(data)[0].shape[0]
     if not jax.export.is_symbolic_dim(count) and count:
@@ -76,7 +78,7 @@ def any_count(function: Callable[[Any, Any], Result], model: PyTree, data: PyTre
     return jax.tree.map(lambda x: x[:, 0], found)
 
 
-def any_sum(function: Callable[[Any, Any], Result], model: PyTree, data: PyTree) -> Result:
+def any_sum[Result](function: Callable[[Any, Any], Result], model: PyTree, data: PyTree) -> Result:
     """`any_count` for a function that sums over the batch."""
     found = any_count(lambda *x: jax.tree.map(lambda y: y[None], function(*x)), model, data)
     return jax.tree.map(lambda x: x.sum(0, x.dtype), found)

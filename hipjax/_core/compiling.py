@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Generic
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,17 @@ from jax import Array
 from jaxtyping import PyTree
 
 from hipjax._core import devices, loops
-from hipjax._core.numerics import Tree
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Static(Generic[Tree]):
+class Static[Tree]:
     """A hashable value among arrays, which is known when compiling."""
 
     value: Tree
 
 
-def program(
+def program[Tree](
     *static: int, kept: int = 32, donate: int | None = None
 ) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
     """`jax.jit` that holds only the `kept` latest compilations, and takes sharded arrays.
@@ -69,7 +68,7 @@ def concrete(x: object) -> np.ndarray | None:
     return None if any(map(is_tracer, jax.tree.leaves(x))) else np.asarray(x)
 
 
-def loop(body: Callable[[Tree, Any], Tree], state: Tree, items: PyTree) -> Tree:
+def loop[Tree](body: Callable[[Tree, Any], Tree], state: Tree, items: PyTree) -> Tree:
     """`state = body(state, item)` along the first axis of `items`.
 
     Under `jit` this is a scan. Outside, it is a Python loop, so that a slow-compiling function of
@@ -85,14 +84,14 @@ def loop(body: Callable[[Tree, Any], Tree], state: Tree, items: PyTree) -> Tree:
     return state
 
 
-def each(function: Callable[[Array], Tree], items: Array) -> Tree:
+def each[Tree](function: Callable[[Array], Tree], items: Array) -> Tree:
     """`lax.map`, as a Python loop outside `jit`, for the same reason as `loop`."""
     if is_traced():
         return jax.lax.map(function, items)
     return jax.tree.map(lambda *parts: jnp.stack(parts), *map(function, items))
 
 
-def _item(items: Tree, index: int) -> Tree:
+def _item[Tree](items: Tree, index: int) -> Tree:
     return jax.tree.map(lambda x: x[index], items)
 
 

@@ -6,7 +6,7 @@ batches there are or on their shapes. They meet only in `over_hosts`.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,6 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 from jaxtyping import PyTree
-
-from hipjax._core.numerics import Tree
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def check_mesh(mesh: Mesh | None) -> None:
@@ -35,7 +31,9 @@ def hosts(mesh: Mesh | None) -> tuple[int, int]:
     return processes.index(jax.process_index()), len(processes)
 
 
-def automatic(function: Function, mesh: Mesh | None = None) -> Function:
+def automatic[Function: Callable[..., Any]](
+    function: Function, mesh: Mesh | None = None
+) -> Function:
     """Let `function` treat arrays as unsharded, though they or `mesh` have explicit axes.
 
     The compiler then places the work, and the results are whole on every device.
@@ -68,12 +66,12 @@ def mesh_of(x: object) -> Mesh | None:
     return mesh if isinstance(mesh, Mesh) and mesh.size > 1 and not mesh.is_multi_process else None
 
 
-def replicated(mesh: Mesh | None, tree: Tree) -> Tree:
+def replicated[Tree](mesh: Mesh | None, tree: Tree) -> Tree:
     """On the default device, or whole on each of this host's devices in the mesh."""
     return jax.device_put(tree, mesh and NamedSharding(_local(mesh), Spec()))
 
 
-def split(mesh: Mesh | None, function: Function) -> Function:
+def split[Function: Callable[..., Any]](mesh: Mesh | None, function: Function) -> Function:
     """Within `automatic`: `function(shared, items)` on each local device's share of the items.
 
     Their first axis is padded with zeros to go round, and the results are joined on theirs.
@@ -92,22 +90,22 @@ def split(mesh: Mesh | None, function: Function) -> Function:
     return cast(Function, lambda shared, data: mapped(shared, jax.tree.map(padded, data)))
 
 
-def summed(mesh: Mesh | None, function: Function) -> Function:
+def summed[Function: Callable[..., Any]](mesh: Mesh | None, function: Function) -> Function:
     """`split` for a function that sums over the items."""
     by_device = split(mesh, lambda *x: jax.tree.map(lambda total: total[None], function(*x)))
     return function if mesh is None else cast(Function, lambda *x: _first_sums(by_device(*x)))
 
 
-def _first_sums(stacked: Tree) -> Tree:
+def _first_sums[Tree](stacked: Tree) -> Tree:
     return jax.tree.map(lambda x: x.any(0) if x.dtype == bool else x.sum(0, x.dtype), stacked)
 
 
-def plain(mesh: Mesh | None, tree: Tree) -> Tree:
+def plain[Tree](mesh: Mesh | None, tree: Tree) -> Tree:
     """Concrete arrays as ones that are tied to no mesh."""
     return tree if mesh is None else jax.device_put(jax.device_get(tree))
 
 
-def over_hosts(mesh: Mesh | None, tree: Tree) -> Tree:
+def over_hosts[Tree](mesh: Mesh | None, tree: Tree) -> Tree:
     """The sum of all hosts' trees, on each of them, by one all-reduce. All must call this."""
     if mesh is None or not mesh.is_multi_process:
         return tree
@@ -122,7 +120,7 @@ def over_hosts(mesh: Mesh | None, tree: Tree) -> Tree:
 
 
 @jax.jit
-def _all_reduced(stacked: Tree) -> Tree:
+def _all_reduced[Tree](stacked: Tree) -> Tree:
     return jax.lax.with_sharding_constraint(_first_sums(stacked), Spec())
 
 

@@ -5,18 +5,15 @@ does not, and JAX refuses a loop whose body changes that.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import PyTree
 
-Tree = TypeVar("Tree")
-Result = TypeVar("Result")
 
-
-def scan(
+def scan[Tree, Result](
     body: Callable[[Tree, Any], tuple[Tree, Result]],
     state: Tree,
     items: PyTree = None,
@@ -29,11 +26,13 @@ def scan(
     return lax.scan(body, _settled(once, state), items, length, reverse)
 
 
-def fori_loop(count: int | Array, body: Callable[[Array, Tree], Tree], state: Tree) -> Tree:
+def fori_loop[Tree](count: int | Array, body: Callable[[Array, Tree], Tree], state: Tree) -> Tree:
     return lax.fori_loop(0, count, body, _settled(lambda x: body(lax.full((), 0), x), state))
 
 
-def while_loop(goes_on: Callable[[Tree], Array], body: Callable[[Tree], Tree], state: Tree) -> Tree:
+def while_loop[Tree](
+    goes_on: Callable[[Tree], Array], body: Callable[[Tree], Tree], state: Tree
+) -> Tree:
     return lax.while_loop(goes_on, body, _settled(body, state))
 
 
@@ -49,7 +48,7 @@ def conjugate_gradients(
     return cg(product, target, tol=tolerance, atol=zero, maxiter=most)[0]
 
 
-def varying_like(tree: Tree, function: Callable[..., Tree], *arguments: PyTree) -> Tree:
+def varying_like[Tree](tree: Tree, function: Callable[..., Tree], *arguments: PyTree) -> Tree:
     """`tree`, marked as differing between devices wherever the function's result would."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
@@ -60,7 +59,7 @@ def varying_like(tree: Tree, function: Callable[..., Tree], *arguments: PyTree) 
     return jax.tree.unflatten(structure, list(cast))
 
 
-def _settled(step: Callable[[Tree], Tree], state: Tree) -> Tree:
+def _settled[Tree](step: Callable[[Tree], Tree], state: Tree) -> Tree:
     while True:
         state, before = varying_like(state, step, state), state
         if state is before or _types(state) == _types(before):

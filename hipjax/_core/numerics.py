@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,6 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from hipjax._core import loops
-
-Tree = TypeVar("Tree")
-Either = TypeVar("Either", bound=np.ndarray | Array)
-Whole = TypeVar("Whole", bound="int | np.ndarray | Array")
 
 
 def contract(subscripts: str, *operands: Array | np.ndarray) -> Array:
@@ -75,7 +71,7 @@ def repeat_to(x: Array, length: int, axis: int) -> Array:
     return jnp.repeat(x, length // x.shape[axis], axis)
 
 
-def ceil_div(a: Whole, b: Any) -> Whole:
+def ceil_div[Whole: int | np.ndarray | Array](a: Whole, b: Any) -> Whole:
     return (a + b - 1) // b
 
 
@@ -103,12 +99,12 @@ def power_of_two(least: int) -> int:
     return 1 << max(int(least) - 1, 0).bit_length()
 
 
-def widened(tree: Tree, like: np.dtype) -> Tree:
+def widened[Tree](tree: Tree, like: np.dtype) -> Tree:
     """Each float leaf in the wider of its own precision and another."""
     return jax.tree.map(lambda x: x.astype(np.promote_types(x.dtype, like)), tree)
 
 
-def cast_like(tree: Tree, like: Tree) -> Tree:
+def cast_like[Tree](tree: Tree, like: Tree) -> Tree:
     """A step must keep the precision of its parameters, or it cannot be scanned."""
     return jax.tree.map(lambda x, old: x.astype(old.dtype), tree, like)
 
@@ -117,7 +113,7 @@ def all_finite(tree: PyTree) -> Array:
     return jnp.concatenate([jnp.isfinite(x).ravel() for x in jax.tree.leaves(tree)]).all()
 
 
-def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+def select[Tree](condition: Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
 
 
@@ -142,11 +138,11 @@ def nms(scores: Array, excludes: Callable[[Array], Array], count: int) -> tuple[
 
 
 @jax.jit
-def add(a: Tree, b: Tree) -> Tree:
+def add[Tree](a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.add, a, b)
 
 
-def total(trees: Iterable[Tree]) -> Tree:
+def total[Tree](trees: Iterable[Tree]) -> Tree:
     """Sum pytrees pairwise, so that rounding error and memory grow with the log of their count."""
     partial_sums: list[Tree] = []
     for count, tree in enumerate(trees, 1):

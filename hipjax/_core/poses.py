@@ -49,7 +49,7 @@ class Poses:
         """`[poses, 4]`: down, across, scale and angle, of which the last changes fastest."""
         return np.array(list(itertools.product(*vars(self).values())))
 
-    def unshifted(self) -> "Poses":
+    def unshifted(self) -> Poses:
         """The scales and angles alone."""
         return Poses(scales=self.scales, angles=self.angles)
 

@@ -1,11 +1,7 @@
 """Records that print on one screen."""
 
-from typing import TypeVar
-
 import jax
 import numpy as np
-
-Record = TypeVar("Record", bound=type)
 
 
 def summary(value: object) -> str:
@@ -17,7 +13,7 @@ def summary(value: object) -> str:
     return f"{type(value).__name__}({sum(map(np.size, leaves)):,} numbers)"
 
 
-def concise(record: Record) -> Record:
+def concise[Record: type](record: Record) -> Record:
     """Give a named tuple or a dataclass a `repr` with one short line for each field."""
 
     def text(self: object) -> str:

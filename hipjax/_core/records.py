@@ -6,7 +6,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from hipjax._core.status import Status
 FORMAT_VERSION = 2
 LONGEST_HEADER, DEEPEST = 2**24, 64
 
-Json: TypeAlias = Any
+type Json = Any
 _CONTAINERS: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict}
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, TypeError),

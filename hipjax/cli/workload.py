@@ -80,7 +80,7 @@ def find_device(name: str | None) -> Any:
     kind, _, number = (name or "").partition(":")
     try:
         return jax.devices(kind or None)[abs(int(number or 0))]
-    except (RuntimeError, IndexError, ValueError):
+    except RuntimeError, IndexError, ValueError:
         present = ", ".join(f"{d.platform}:{i}" for i, d in enumerate(jax.devices()))
         raise ValueError(f"there is no device {name}. JAX finds {present}.") from None
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
-from hipjax._core.numerics import Either, array_module
+from hipjax._core.numerics import array_module
 from hipjax.compose import attributes, terminals
 from hipjax.compose.hierarchy import Hierarchy
 from hipjax.compose.mipmap import as_grey, mipmap_of
@@ -26,7 +27,7 @@ class Brick(NamedTuple):
     pose: tuple[int, int, int]
     box: tuple[float, float, float, float]
     alternative: int = 0
-    children: tuple["Brick", ...] = ()
+    children: tuple[Brick, ...] = ()
     label: str = ""
 
     @property
@@ -35,10 +36,10 @@ class Brick(NamedTuple):
         return self.part, self.pose
 
     @property
-    def state(self) -> tuple[int, tuple["Brick", ...]]:
+    def state(self) -> tuple[int, tuple[Brick, ...]]:
         return self.alternative, self.children
 
-    def walk(self) -> Iterator["Brick"]:
+    def walk(self) -> Iterator[Brick]:
         """Itself and all below it, parents first."""
         yield self
         for child in self.children:
@@ -50,7 +51,7 @@ class Brick(NamedTuple):
         return "".join(brick.label for brick in self.walk())
 
 
-def box_of(hierarchy: Hierarchy, part: str, poses: Either) -> Either:
+def box_of[Either: np.ndarray | Array](hierarchy: Hierarchy, part: str, poses: Either) -> Either:
     """A terminal's boxes `[..., 4]` at poses `[..., 3]`."""
     xp = array_module(poses)
     lattice, terminal = hierarchy.structure.lattice, hierarchy.terminals[part]
@@ -147,7 +148,9 @@ def field(
     return {n: structure.lattice.counts(shape, n) for n in structure.lattice.levels(low, high)}
 
 
-def offset_of(hierarchy: Hierarchy, pose: Either, beside: Either) -> Either:
+def offset_of[Either: np.ndarray | Array](
+    hierarchy: Hierarchy, pose: Either, beside: Either
+) -> Either:
     """The levels, rows and columns by which poses `[..., 3]` are moved from others."""
     xp = array_module(pose)
     cells = pose[..., 1:] - hierarchy.structure.lattice.nearest(beside, pose[..., 0])[..., 1:]

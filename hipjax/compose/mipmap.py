@@ -3,7 +3,7 @@
 Places are in pixels from the image's top left corner, so the first pixel's centre is (0.5, 0.5).
 """
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from hipjax.data.batch import within
 from hipjax.data.inputs import Field, ImageLike, Images, prepare
 from hipjax.data.shapes import one_image
 
-FeatureKind: TypeAlias = Literal["pixels", "edges"]
+type FeatureKind = Literal["pixels", "edges"]
 
 FAINT = 1e-3
 """Differences below this share of the image's range count as none."""

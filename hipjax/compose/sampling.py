@@ -122,7 +122,7 @@ def pool_of(
         made: list[Brick] = []
         picks, offsets = (x[:, index] for x in drawn[chosen[index]][:2])
         for child, pick, offset in zip(
-            own.alternatives[chosen[index]], picks, offsets, strict=True
+            own.alternatives[int(chosen[index])], picks, offsets, strict=True
         ):
             at = moved(np.array(made[child.beside].pose), offset) if made else pose
             made.append(below[child.part].build(pick, at))

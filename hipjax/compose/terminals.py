@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from hipjax._core.compiling import loop, program
-from hipjax._core.numerics import Either, array_module, pad_to
+from hipjax._core.numerics import array_module, pad_to
 from hipjax._core.printing import concise
 from hipjax.compose.mipmap import GRIDS, FeatureKind, Mipmap, features_of, views
 from hipjax.data import buckets
@@ -71,14 +71,14 @@ class Lattice(NamedTuple):
     cell: int
     step: float
 
-    def scales(self, levels: Either) -> Either:
+    def scales[Either: np.ndarray | Array](self, levels: Either) -> Either:
         return self.step ** array_module(levels).asarray(levels, float)
 
     def places(self, poses: PyTree) -> PyTree:
         """`[..., 2]`, the centres of the poses' cells."""
         return (poses[..., 1:].astype(float) + 0.5) * self.cell * self.scales(poses[..., :1])
 
-    def nearest(self, poses: Either, levels: Either) -> Either:
+    def nearest[Either: np.ndarray | Array](self, poses: Either, levels: Either) -> Either:
         """The poses on `levels` whose cells hold these poses' centres."""
         xp = array_module(poses)
         # The nudge keeps float32 and float64 alike where a centre is on the edge of a cell.

@@ -22,7 +22,7 @@ class Normal(NamedTuple):
     std: ArrayLike
 
     @classmethod
-    def of(cls, values: Array) -> "Normal":
+    def of(cls, values: Array) -> Normal:
         """The law with the mean and std of `values` over their first axis."""
         return cls(values.mean(0), values.std(0))
 
@@ -38,7 +38,7 @@ class Smoothed(NamedTuple):
     width: ArrayLike
 
     @classmethod
-    def of(cls, values: Array) -> "Smoothed":
+    def of(cls, values: Array) -> Smoothed:
         """With Silverman's width."""
         return cls(values, 1.06 * values.std(0) * len(values) ** -0.2)
 
@@ -73,7 +73,7 @@ class Correlation(NamedTuple):
     tilt: ArrayLike = 0.0
 
     @classmethod
-    def of(cls, values: Array) -> "Correlation":
+    def of(cls, values: Array) -> Correlation:
         """The untilted law with the mean square of `values` over their first axis."""
         return cls(1 / jnp.clip((values**2).mean(0), 1e-9, 0.5))
 

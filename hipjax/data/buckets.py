@@ -7,13 +7,13 @@ import collections
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import jax
 
 from hipjax._core.numerics import ceil_div, power_of_four, power_of_two
 
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 SIDE = 512
 """That of the usual tile, for up to four channels."""
@@ -38,7 +38,7 @@ class Halo(NamedTuple):
     step: int = 1
 
 
-Reach: TypeAlias = Halo | Literal["whole", "fixed"]
+type Reach = Halo | Literal["whole", "fixed"]
 """What a function needs: a margin; the "whole" of an image, padded; or its "fixed" own size."""
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hipjax._core.numerics import Tree, power_of_two
+from hipjax._core.numerics import power_of_two
 from hipjax.data.buckets import corners
 
 MOST_VALUES = 2**20
@@ -21,9 +21,9 @@ def levels_for(pixels: float, sites: int) -> int:
     return max([1, *(levels for levels in range(2, 5) if pixels / 4**levels >= sites)])
 
 
-def some(random: np.random.Generator, tiles: Sequence[Tree], count: int) -> list[Tree]:
+def some[Tree](random: np.random.Generator, tiles: Sequence[Tree], count: int) -> list[Tree]:
     """At most `count`, chosen at random but kept in order."""
-    return [tiles[index] for index in np.sort(random.permutation(len(tiles))[:count])]
+    return [tiles[index] for index in np.sort(random.permutation(len(tiles))[:count]).tolist()]
 
 
 def side_for(images: Sequence[np.ndarray], largest: int = 64) -> int:

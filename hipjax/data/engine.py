@@ -7,7 +7,7 @@ few fixed shapes, so that a new size compiles nothing.
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,14 @@ from jaxtyping import PyTree
 
 from hipjax._core import chunks, devices, numerics
 from hipjax._core.compiling import is_traced, is_tracer, program
-from hipjax._core.numerics import Tree, ceil_div, is_integer
+from hipjax._core.numerics import ceil_div, is_integer
 from hipjax.data import buckets, noise, tiling
 from hipjax.data.batch import Batch, Map, Planes, flatten, grid_of
 from hipjax.data.buckets import Halo, Reach
 from hipjax.data.inputs import Images, namespace, padded
 from hipjax.data.tiling import Piece, Tiles
 
-Pure: TypeAlias = Callable[[Any, Planes], PyTree]
+type Pure = Callable[[Any, Planes], PyTree]
 
 
 def apply(
@@ -249,7 +249,7 @@ def _is_map(x: object) -> bool:
     return isinstance(x, Map)
 
 
-def _one_ahead(items: Iterator[Tree]) -> Iterator[Tree]:
+def _one_ahead[Tree](items: Iterator[Tree]) -> Iterator[Tree]:
     """The device works on the next batch while the host takes in the last."""
     last = next(items)
     for item in items:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +20,15 @@ from hipjax.data.masks import with_holes
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-ImageLike: TypeAlias = "ArrayLike | Image"
-ImagesLike: TypeAlias = "ImageLike | Iterable[Any] | Callable[[], Iterable[Any]]"
+type ImageLike = ArrayLike | Image
+type ImagesLike = ImageLike | Iterable[Any] | Callable[[], Iterable[Any]]
 """An array `[..., H, W(, C)]`, which may be masked; a Pillow image; a list of single images of any
 sizes; or a stream of such arrays or lists."""
 
-Field: TypeAlias = ArrayLike | Sequence[Any] | None
+type Field = ArrayLike | Sequence[Any] | None
 """`sizes`, `missing` or `weights`: an array, or for a list of images a list."""
 
-AnyArray: TypeAlias = Array | np.ndarray
+type AnyArray = Array | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +175,7 @@ def infer_channels(images: Any, stated: int | None, strict: bool = True) -> int 
     return shapes.channels_of_batch(shape, stated, isinstance(images, list | tuple))
 
 
-def as_array(value: "ImageLike | Sequence[Any]", name: str = "images", for_jax: bool = True) -> Any:
+def as_array(value: ImageLike | Sequence[Any], name: str = "images", for_jax: bool = True) -> Any:
     """Real numbers with no mask; `for_jax`, only ones that JAX would not wrap."""
     listed = [
         _opened(x, may_be_colour=True)

@@ -16,7 +16,7 @@ def is_picture(value: object) -> bool:
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
-def pixels_of(picture: "Image") -> np.ndarray:
+def pixels_of(picture: Image) -> np.ndarray:
     """Upright `[H, W]` or `[H, W, 3]`, masked where it is less than half opaque."""
     from PIL import ImageOps
 
@@ -30,7 +30,7 @@ def pixels_of(picture: "Image") -> np.ndarray:
     return pixels[..., 0] if pixels.shape[-1] == 1 else pixels
 
 
-def as_shown(picture: "Image") -> "Image":
+def as_shown(picture: Image) -> Image:
     """Grey or RGB, with alpha if there is any."""
     from PIL import ImageCms
 
@@ -41,7 +41,7 @@ def as_shown(picture: "Image") -> "Image":
     return picture.convert(mode + "A" if picture.has_transparency_data else mode)
 
 
-def has_grey_mode(picture: "Image") -> bool:
+def has_grey_mode(picture: Image) -> bool:
     return picture.mode in ("1", "L", "LA", "I;16")
 
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from hipjax._core import devices
 from hipjax._core.compiling import program
-from hipjax._core.numerics import Tree, power_of_two
+from hipjax._core.numerics import power_of_two
 
 NEVER = np.iinfo(np.uint64).max
 
@@ -30,7 +30,7 @@ def priorities(seed: int, *names: np.ndarray) -> np.ndarray:
     return x
 
 
-def draw(
+def draw[Tree](
     parts: Iterable[tuple[np.ndarray, Tree]], capacity: int, mesh: Mesh | None = None
 ) -> tuple[Tree, int]:
     """At most `capacity` rows of pytrees, in the order of their priorities; and how many came.
@@ -61,18 +61,18 @@ def draw(
 
 
 @program()
-def take(rows: Tree, indices: Array) -> Tree:
+def take[Tree](rows: Tree, indices: Array) -> Tree:
     """Zeros for an index beyond the last."""
     return jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), rows)
 
 
 @program(0)
-def _room(capacity: int, part: Tree) -> Tree:
+def _room[Tree](capacity: int, part: Tree) -> Tree:
     return jax.tree.map(lambda x: jnp.zeros_like(x, shape=(capacity, *x.shape[1:])), part)
 
 
 @program(donate=0)
-def _kept(sample: Tree, part: Tree, places: Array) -> Tree:
+def _kept[Tree](sample: Tree, part: Tree, places: Array) -> Tree:
     return jax.tree.map(
         lambda x, rows: x.at[places].set(rows.astype(x.dtype), mode="drop"), sample, part
     )

@@ -101,7 +101,7 @@ class Config:
         return f"Config({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
     @classmethod
-    def paper(cls, levels: int = 5, labels: int | Sequence[int] = 16, **options: Any) -> "Config":
+    def paper(cls, levels: int = 5, labels: int | Sequence[int] = 16, **options: Any) -> Config:
         """The paper's plain tree, on a Haar pyramid with a 3x3 context."""
         plain: dict[str, Any] = {
             "components": 0,
@@ -112,7 +112,7 @@ class Config:
         }
         return cls(levels=levels, labels=labels, **(plain | options))
 
-    def resolved(self, channels: int | None) -> "Config":
+    def resolved(self, channels: int | None) -> Config:
         """The config of a model for these images, with nothing left to choose."""
         suited = next(row for most, row in _BY_CHANNELS.items() if (channels or 1) <= most)
         unset = {name: value for name, value in suited.items() if getattr(self, name) is None}

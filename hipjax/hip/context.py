@@ -1,7 +1,7 @@
 """A site's context: what its details are regressed on (the paper's `f`)."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-Context: TypeAlias = Callable[[Array], Array]
+type Context = Callable[[Array], Array]
 """Maps the window `[side, side, channels]` of the coarser image around a site to a vector."""
 
 NEIGHBOURS = np.array(

@@ -90,7 +90,7 @@ def constrain(free: Free) -> Model:
         gates = gates._replace(**parts["gates"])
     olds = model.transitions, model.mixing, model.scale_weights
     return dataclasses.replace(
-        with_tables(model, Tables(*map(table, Tables._fields, olds, allowed(model)))),
+        with_tables(model, Tables(*map(table, Tables._fields, olds, allowed(model), strict=True))),
         emissions=Gaussians(coefficients, log_std),
         gates=gates,
         coarsest=parts.get("coarsest", model.coarsest),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,7 +18,7 @@ from hipjax.hip.model import Model
 from hipjax.tree import layout, recursions, tiers
 from hipjax.tree.tiers import Tiers
 
-Recursion: TypeAlias = Callable[[Tiers[Array], Tiers[LevelParameters], Tiers[Sites]], Any]
+type Recursion = Callable[[Tiers[Array], Tiers[LevelParameters], Tiers[Sites]], Any]
 """Gets a chunk's log-potentials, the model's parameters and the sites."""
 
 

@@ -13,7 +13,6 @@ from jaxtyping import PyTree
 
 from hipjax._core.aliases import renamed
 from hipjax._core.compiling import concrete, program
-from hipjax._core.numerics import Tree
 from hipjax._core.printing import concise
 from hipjax.data.shapes import check_type
 from hipjax.hip import context, gates, regression
@@ -194,7 +193,7 @@ def log_scales(count: int) -> list[float]:
     return [SCALE_STEP * (rung - (count - 1) / 2) for rung in range(count)]
 
 
-def at_level(tree: Tree, level: int) -> Tree:
+def at_level[Tree](tree: Tree, level: int) -> Tree:
     return jax.tree.map(lambda x: x[level], tree)
 
 

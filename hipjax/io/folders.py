@@ -104,7 +104,7 @@ class Files:
         images = (image for path in self.paths for image in self.frames(path, cut=True))
         return in_parts(images, np.size)
 
-    def surveyed(self, progress: bool = False) -> "Files":
+    def surveyed(self, progress: bool = False) -> Files:
         """Read every file once, and fix the bit depth and bands that all will be held to."""
         depths: dict[str, Path] = {}
         bands: dict[int, Path] = {}

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from hipjax.io.formats import Layout, Pages, Window, to_eight_bits
 with needs("io"):
     from hipjax.io.formats import arrays, phoenix, pictures, tiff
 
-Location: TypeAlias = str | os.PathLike[str]
+type Location = str | os.PathLike[str]
 
 _SIGNATURES = {
     "PNG": rb"\x89PNG\r\n\x1a\n",

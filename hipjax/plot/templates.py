@@ -40,7 +40,7 @@ def finds(image: ArrayLike, found: Detections, *, figure: FigureBase | None = No
     """An image, with a numbered mark on each place that `templates.find` found."""
     figure = figure or Figure(figsize=(6, 6), layout="constrained")
     picture(axis := figure.subplots(), image, "")
-    for rank in np.flatnonzero(np.isfinite(found.log_ratio)):
+    for rank in np.flatnonzero(np.isfinite(np.asarray(found.log_ratio))):
         place = float(found.column[rank]), float(found.row[rank])
         axis.plot(*place, "+", color="yellow")
         axis.annotate(str(rank + 1), place, (3, 3), textcoords="offset points", color="yellow")

@@ -7,14 +7,14 @@ same copy undoes it, so any steps at all are invertible, with a Jacobian of one,
 import dataclasses
 import math
 import operator
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from hipjax._core.numerics import ceil_div
 
-Length: TypeAlias = int | Array
+type Length = int | Array
 """The true length of a padded axis. An array has the data's rank and broadcasts against it."""
 
 MOST_TAPS = MOST_STEPS = 32
@@ -59,7 +59,7 @@ class Lifting:
         if not 0 < self.gain < math.inf:
             raise ValueError(f"gain: expected a positive number, got {self.gain}")
 
-    def reach(self) -> "Lifting":
+    def reach(self) -> Lifting:
         """A lifting that takes a 0/1 mask to positive values wherever this one reads a 1."""
         return Lifting(
             tuple(

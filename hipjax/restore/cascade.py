@@ -55,9 +55,9 @@ class Crops:
             y, x = (random.integers(max(n - SIDE, 0) + 1) for n in grid)
             # Brightness has most of the error, so it is drawn more often.
             row = self.axes[index][random.integers(channels) * random.integers(2)]
-            if np.ma.is_masked(crop := image[y : y + SIDE, x : x + SIDE]):
+            if np.ma.is_masked(square := image[y : y + SIDE, x : x + SIDE]):
                 continue
-            crop = np.ma.getdata(crop) @ row
+            crop = np.ma.getdata(square) @ row
             crop = np.pad(crop, [(0, SIDE - n) for n in crop.shape], "reflect")
             crops.append((crop - crop.mean()) / np.exp(random.uniform(*np.log(self.sigmas))))
             if len(crops) == count:

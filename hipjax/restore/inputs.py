@@ -5,7 +5,7 @@ Every step gives what it would without that padding.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from hipjax.restore.operators import Size, cropped, filled
 
 MOST_CHANNELS = 4096
 
-Draw: TypeAlias = Callable[..., Array]
+type Draw = Callable[..., Array]
 
 
 class Opened(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from hipjax.data.inputs import Field, ImageLike, padded
 from hipjax.restore.inputs import as_sigma, opened
 from hipjax.restore.operators import Size, inside
 
-Kind: TypeAlias = Literal["gaussian", "poisson", "speckle"]
+type Kind = Literal["gaussian", "poisson", "speckle"]
 
 _SIDE, _PATCHES, _LEAST_PATCHES, _CALM = 8, 2**15, 300, 0.1
 
@@ -36,8 +36,8 @@ def level(
     planes: Array, missing: Array | None, size: Size, sigma: ArrayLike | None, kind: Kind
 ) -> Array:
     """`sigma` checked, or if None estimated."""
-    if kind not in get_args(Kind):
-        raise ValueError(f"noise: expected one of {get_args(Kind)}, got {kind!r}")
+    if kind not in get_args(Kind.__value__):
+        raise ValueError(f"noise: expected one of {get_args(Kind.__value__)}, got {kind!r}")
     if kind != "gaussian" and (least := concrete(planes.min())) is not None and least < 0:
         raise ValueError(f"image: {kind} noise needs values of at least 0, got {least}")
     if sigma is not None:

@@ -4,7 +4,7 @@ A `size` is the true height and width of a padded image.
 """
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from hipjax._core.numerics import ceil_div, divide, pad_to
 from hipjax._core.poses import downconvert
 from hipjax.data.batch import within
 
-Size: TypeAlias = tuple[Any, ...]
+type Size = tuple[Any, ...]
 """Integers, which may be traced."""
 
 

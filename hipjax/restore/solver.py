@@ -1,7 +1,7 @@
 """Linear observations under the prior, by turns of fitting the data and of Tweedie's formula."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from hipjax.restore.denoiser import Denoiser, copies, over_planes, resolve
 from hipjax.restore.inputs import as_sigma, random_like
 from hipjax.restore.operators import Size, cropped, inside
 
-Operator: TypeAlias = Callable[[Array], Array]
+type Operator = Callable[[Array], Array]
 
 STEPS = 32
 FIRST, LAST, LAST_IN_NOISE = 1.0, 0.05, 0.8

@@ -1,7 +1,6 @@
 """Patches and nulls as training takes them."""
 
 import dataclasses
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from hipjax.data.tiling import float_type
 from hipjax.templates import nulls
 from hipjax.templates.mixture import Mixture
 
-Background: TypeAlias = "ImagesLike | str | None"
+type Background = ImagesLike | str | None
 
 
 def checked(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ from hipjax._core.printing import concise
 from hipjax.conditional.laws import Correlation
 from hipjax.data.shapes import check_type
 
-Law: TypeAlias = Literal["tilt", "slides", "naive"]
-LAWS = get_args(Law)
+type Law = Literal["tilt", "slides", "naive"]
+LAWS = get_args(Law.__value__)
 LEAST_PIXELS = 4
 MOST_VALUES = 2**28
 

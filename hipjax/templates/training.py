@@ -36,7 +36,7 @@ def fit(
     patches: ImagesLike,
     count: int = 16,
     shape: tuple[int, int] = (10, 10),
-    background: "inputs.Background | Model" = None,
+    background: inputs.Background | Model = None,
     *,
     poses: Poses | None = None,
     law: Law = "tilt",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,7 @@ from hipjax._core import devices, loops
 from hipjax._core.compiling import program
 from hipjax._core.numerics import all_finite
 
-Optimiser: TypeAlias = (
-    "optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]"
-)
+type Optimiser = "optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]"
 """An optax optimiser, or a hashable function that makes one for a number of updates."""
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -60,7 +60,7 @@ class History:
         return np.array(self.plan, str)[np.asarray(self.stage)]
 
 
-Callback: TypeAlias = Callable[[Any, History], object]
+type Callback = Callable[[Any, History], object]
 """Called after each step with the state and the history, from which a fit can resume."""
 
 

@@ -27,7 +27,7 @@ class Problem:
         """For `EM`: one step on all the data, given the last one's objective."""
         raise NotImplementedError
 
-    def descent(self, phase: "Gradient", number: int) -> Descent:
+    def descent(self, phase: Gradient, number: int) -> Descent:
         """For `Gradient`: the updates of the step with this number."""
         raise NotImplementedError
 

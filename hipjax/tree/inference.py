@@ -98,7 +98,7 @@ class _Forest:
         def grid(sites: Array, side: int, shape: tuple[int, ...]) -> Array:
             return layout.unpack(sites[: shape[-1]], side, shape[-3:-1]).reshape(*shape[:-1], -1)
 
-        return tuple(map(grid, tiers.unstack(levels), self.sides, self.shapes))
+        return tuple(map(grid, tiers.unstack(levels), self.sides, self.shapes, strict=True))
 
     def by_image(self, by_tree: Array) -> Array:
         return by_tree.reshape(*self.leading, -1).sum(-1)

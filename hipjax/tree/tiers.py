@@ -8,7 +8,7 @@ same functions at their own size.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,12 @@ from jaxtyping import PyTree
 from hipjax._core import loops
 from hipjax.tree import layout
 
-Level = TypeVar("Level")
-Result = TypeVar("Result")
-
 MOST_PEELED = 3
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Tiers(Generic[Level]):
+class Tiers[Level]:
     """Something for each level, finest first. The leaves of `stacked` have levels first."""
 
     peeled: list[Level]
@@ -42,7 +39,7 @@ def group(levels: Sequence[Any], together: Callable[[Sequence[Any]], Any]) -> Ti
     return Tiers(list(levels[:peeled]), together(levels[peeled:]))
 
 
-def split(parameters: Level) -> Tiers[Level]:
+def split[Level](parameters: Level) -> Tiers[Level]:
     """From leaves `[levels, ...]`."""
     numbers = group(range(len(jax.tree.leaves(parameters)[0])), lambda rest: slice(rest[0], None))
     return jax.tree.map(lambda tier: jax.tree.map(lambda x: x[tier], parameters), numbers)
@@ -60,7 +57,7 @@ def unstack(tiers: Tiers[Array]) -> list[Array]:
     return tiers.peeled + [_narrow(x, 4**n, count_trees(tiers)) for n, x in enumerate(stacked)]
 
 
-def each(function: Callable[..., Result], *tiers: Tiers) -> Tiers[Result]:
+def each[Result](function: Callable[..., Result], *tiers: Tiers) -> Tiers[Result]:
     """`function` on each level."""
     peeled, stacked = _transposed(tiers)
     return Tiers(
@@ -69,7 +66,7 @@ def each(function: Callable[..., Result], *tiers: Tiers) -> Tiers[Result]:
     )
 
 
-def join_sums(sums: Tiers[Result]) -> Result:
+def join_sums[Result](sums: Tiers[Result]) -> Result:
     """From sums over each level's sites to leaves `[levels, ...]`, with each site counted once."""
 
     def join(*tiers: Array) -> Array:
@@ -111,7 +108,7 @@ def children(tiers: Tiers[Array], pool: Callable[[Array], Array]) -> Tiers[Array
     return Tiers(peeled, jnp.concatenate([pool(tiers.peeled[-1])[None], above]))
 
 
-def ascend(
+def ascend[Result](
     step: Callable[..., tuple[Array, Result]],
     combine: Callable[[Array, Array], Array],
     *tiers: Tiers,
@@ -132,7 +129,7 @@ def ascend(
     return Tiers(results, loops.scan(body, layout.pool(message, combine), stacked)[1])
 
 
-def descend(
+def descend[Result](
     step: Callable[..., tuple[Array, Result]], above_roots: Array, *tiers: Tiers
 ) -> Tiers[Result]:
     """From the roots down: `state, result = step(parent's state, *level)`."""

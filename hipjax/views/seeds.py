@@ -93,10 +93,10 @@ def choose_views(
     counts = np.bincount(labels)
     angles = np.arange(0, 720 // len(frame.symmetries), 15) if frame.turns else np.array(ANGLES)
     affordable = max(terms // frame.poses // len(counts), 1)
-    least = 1 if frame.turns else min(counts.max(), MOST_VIEWS // len(counts))
-    size = max(min(affordable, counts.max() * len(angles)), least)
+    least = 1 if frame.turns else min(int(counts.max()), MOST_VIEWS // len(counts))
+    size = max(min(affordable, int(counts.max()) * len(angles)), least)
     owners, turned = np.full((len(counts), size), -1), np.zeros((len(counts), size), np.float32)
-    for label, count in enumerate(counts):
+    for label, count in enumerate(counts.tolist()):
         members = random.permutation(np.flatnonzero(labels == label))
         slots = np.arange(min(size, count * len(angles)))
         owners[label, slots], turned[label, slots] = members[slots % count], angles[slots // count]

@@ -1,17 +1,17 @@
 """Image file formats. Each module's `open_pages` presents a file as `Pages`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Window: TypeAlias = tuple[slice, slice]
+type Window = tuple[slice, slice]
 """Rows and columns, as `numpy.s_[top:bottom, left:right]` gives them."""
 
-Layout: TypeAlias = Literal["bands", "frames"]
+type Layout = Literal["bands", "frames"]
 """Whether a file's pages are the bands of one image, or are separate images."""
 
-Plane: TypeAlias = tuple[np.ndarray, np.ndarray | None]
+type Plane = tuple[np.ndarray, np.ndarray | None]
 """Pixels `[H, W, bands]`, and any mask `[H, W]`: 1 for no data, 0.25 if a little transparent."""
 
 
