@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from hipjax._core import devices, loops
+from hipjax._core import devices, loops, programs
 
 
 @jax.tree_util.register_static
@@ -23,17 +23,15 @@ class Static[Tree]:
 
 
 def program[Tree](
-    *static: int, kept: int = 32, donate: int | None = None
+    *static: int, donate: int | None = None
 ) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
-    """`jax.jit` that holds only the `kept` latest compilations, and takes sharded arrays.
+    """`jax.jit` whose compilations are held in a bounded cache, and which takes sharded arrays.
 
-    JAX itself holds thousands. Each takes hundreds of memory maps, and a process that runs out of
-    those crashes. `static` has the places of static arguments, which must come by position.
+    `static` has the places of static arguments, which must come by position.
     """
 
     def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
-        @functools.lru_cache(kept)
-        def jitted(_: Hashable, donated: int | None) -> Callable[..., PyTree]:
+        def jitted(donated: int | None) -> Callable[..., Tree]:
             return jax.jit(
                 devices.automatic(function), static_argnums=static, donate_argnums=donated
             )
@@ -41,13 +39,14 @@ def program[Tree](
         @functools.wraps(function)
         def call(*arguments: PyTree, **keywords: PyTree) -> PyTree:
             leaves, structure = jax.tree.flatten((arguments, keywords))
-            shapes = [leaf.shape for leaf in leaves if isinstance(leaf, Array | np.ndarray)]
-            signature = (structure, *shapes, *(arguments[n] for n in static))
+            arrays = [(x.shape, x.dtype) for x in leaves if isinstance(x, Array | np.ndarray)]
             # Under `vmap`, a constant is too small to hold the batch of results.
             fits = donate is not None and is_tracer(arguments[donate]) == any(
                 map(is_tracer, leaves)
             )
-            return jitted(signature, donate if fits else None)(*arguments, **keywords)
+            signature = (structure, fits, *arrays, *(arguments[n] for n in static))
+            make = functools.partial(jitted, donate if fits else None)
+            return programs.run(function, signature, make, arguments, keywords)
 
         return call
 

@@ -184,7 +184,7 @@ def _whole(images: Images, key: Array | None) -> Batch:
     return _dequantised(images.channels, key, Tiles(batch, None), np.uint32(1), np.uint32(0)).batch
 
 
-@program(0, 1, 2, kept=48)
+@program(0, 1, 2)
 def _run(
     function: Pure,
     channels: int | None,
@@ -206,7 +206,7 @@ def _run(
     return devices.automatic(run, mesh)(parameters, tiles, finish)
 
 
-@program(0, 1, 2, kept=24)
+@program(0, 1, 2)
 def _sum(
     function: Pure, channels: int | None, mesh: Mesh | None, parameters: PyTree, tiles: Tiles
 ) -> PyTree:

@@ -54,7 +54,7 @@ def sample(key: Array, model: Model, shape: Sequence[int]) -> Array:
     return jax.device_put(namespace(images).asarray(images)[*map(slice, true)].reshape(shape))
 
 
-@program(0, 1, kept=16)
+@program(0, 1)
 def _sample(
     grid: tuple[int, ...], shape: tuple[int, ...], key: Array, model: Model, true: Array | None
 ) -> Array:

@@ -1,6 +1,6 @@
 """Outside `jit` images are padded and cut up. That changes no answer, and bounds compilation."""
 
-import gc
+import collections
 from pathlib import Path
 
 import jax
@@ -10,6 +10,7 @@ import pytest
 from skimage import data
 
 import hipjax as hj
+from hipjax._core import programs
 from hipjax._core.compiling import program
 from hipjax.data import buckets, inputs
 from tests.helpers import assert_close, random_model, slow
@@ -122,14 +123,17 @@ def test_the_cores_of_tiles_cover_every_length_once():
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts Linux's memory maps")
-def test_old_programs_are_let_go():
-    function = program(kept=4)(lambda x: jnp.sort(jnp.sin(x)))
+@pytest.mark.parametrize(("limit", "value"), [("MOST_EACH", 4), ("MOST_MAPS", 30)])
+def test_old_programs_are_let_go(monkeypatch, limit, value):
+    monkeypatch.setattr(programs, "_kept", collections.OrderedDict())
+    monkeypatch.setattr(programs, limit, value)
+    one = program()(lambda x: jnp.sort(jnp.sin(x)))
 
     def maps_after(lengths):
         for length in lengths:
+            function = one if limit == "MOST_EACH" else program()(lambda x: jnp.sort(jnp.sin(x)))
             function(np.ones(length, np.float32))
-        gc.collect()
-        return len(Path("/proc/self/maps").read_text().splitlines())
+        return programs.memory_maps()
 
     before = maps_after(range(2, 10))
     assert maps_after(range(10, 50)) < before + 40
