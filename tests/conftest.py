@@ -7,14 +7,17 @@ import pytest
 from skimage import data
 
 import hipjax as hj
+from hipjax._core import programs
 from hipjax.cli import main, runtime
 from hipjax.data import buckets
 
-# The tests compile much and compute little, and these flags compile eight times as fast. With
-# XLA_FLAGS set, even to nothing, they use the compiler as users do.
-QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-QUICK += " --xla_cpu_parallel_codegen_split_count=1"
-IS_QUICK = os.environ.setdefault("XLA_FLAGS", QUICK) == QUICK
+# Most tests compile much and compute little, so the compiler's optimisation is off unless a test
+# asks to be `optimised`. With XLA_FLAGS set, even to nothing, all use the compiler as users do.
+IS_QUICK = "XLA_FLAGS" not in os.environ or "JAX_DISABLE_MOST_OPTIMIZATIONS" in os.environ
+if IS_QUICK:
+    os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+    jax.config.update("jax_disable_most_optimizations", True)
 
 # Unoptimised code is slow on padding, so it gets small tiles unless a test asks for `usual_tiles`.
 USUAL_TILES = {"SIDE": buckets.SIDE, "VALUES": buckets.VALUES}
@@ -38,6 +41,20 @@ def rng():
 @pytest.fixture(scope="session")
 def key():
     return jax.random.key(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_programs():
+    """The tests' own programs pile up, and make each compilation slower."""
+    if programs.memory_maps() > 12_000:
+        jax.clear_caches()
+
+
+@pytest.fixture
+def optimised():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", IS_QUICK)
 
 
 @pytest.fixture

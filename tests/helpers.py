@@ -18,6 +18,12 @@ def slow(*values, id=None):
     return pytest.param(*values, id=id, marks=pytest.mark.slow)
 
 
+def slow_but(kept, names):
+    """Cases of which only those that are `kept` always run."""
+    assert set(kept) <= set(names)
+    return [name if name in kept else slow(name) for name in names]
+
+
 def small(**options):
     """`Config()` with a few of everything."""
     return hj.Config(

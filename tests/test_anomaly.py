@@ -80,6 +80,7 @@ def test_nan_is_never_normal(det):
     assert anomaly.score(det, np.where(blemished(NEW) > 254, np.nan, NEW)).min() == np.inf
 
 
+@pytest.mark.slow
 def test_a_dozen_small_images_give_a_useful_threshold(key, rng):
     images = rng.normal(120, 8, (76, 32, 32)).astype(np.float32)
     det, new = anomaly.fit(key, images[:12]), images[12:]

@@ -133,7 +133,7 @@ ROWS = {
     "restore.fuse": solver(restore.fuse, [(0, 0), (0.5, 0)]),
     "compose.parse": Row("hierarchy", parse, factor=1, tolerance=1e-4),
 }
-# These share their heavy part with another row, so only their values are checked in every run.
+# These share their heavy part with another row, so they run only with `-m slow`.
 SIMILAR = {
     *("bits_per_dim", "site_log_prob", "objective", "e_step", "gradient_step", "posterior"),
     *("templates.find", "classify.predict", "classify.evidence, textures", "segment.label_map"),
@@ -177,7 +177,6 @@ def test_every_stored_answer_is_in_the_table():
     assert set(stored()["answers"]) <= set(ROWS)
 
 
-@pytest.mark.parametrize("name", ROWS)
 def test_values_agree_however_it_is_called(name):
     kind, call, _, factor, tolerance = ROWS[name]
     answer = call(fitted := stored()[kind], IMAGES[0])

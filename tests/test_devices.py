@@ -31,12 +31,12 @@ def finished(*processes):
             process.kill()
 
 
-@pytest.mark.slow  # CI runs it on the newest JAX, where sharding changes most.
 def test_several_devices_match_one():
     [(output, status)] = finished(spawn(4, "devices"))
     assert status == 0, output
 
 
+@pytest.mark.slow
 def test_two_hosts_match_one_even_after_one_is_killed(tmp_path):
     (folder := tmp_path / "images").mkdir()
     for n in range(5):

@@ -6,14 +6,21 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests.helpers import slow
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
 ]
+LONG = {"building-blocks", "recognition", "restoration", "templates"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [slow(page) if page.stem in LONG else page for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_page_runs_and_gives_finite_models(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

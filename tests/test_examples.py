@@ -22,7 +22,6 @@ from examples import (
     rendering,
     slides,
 )
-from tests.helpers import slow
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +34,9 @@ def _usual_promotion():
 def test_a_network_learns_through_the_tree():
     """In a process of its own, since with the tests' quick compiler it would take minutes."""
     command = [sys.executable, convolutional_emission.__file__]
-    text = subprocess.check_output(command, env=os.environ | {"XLA_FLAGS": ""}, text=True)
+    text = subprocess.check_output(
+        command, env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}, text=True
+    )
     before, after = map(float, re.findall(r"\d\.\d+", text))
     assert after < min(before - 0.4, 4.05)
 
@@ -90,7 +91,8 @@ def test_the_perturbed_prior_halves_the_backbones_false_alarms():
     assert alarms["perturbed"] <= alarms["backbone"] / 2 < alarms["parts alone"] / 2
 
 
-@pytest.mark.parametrize(("example", "size"), [(faces, {"copies": 2}), slow(plates, {"count": 80})])
+@pytest.mark.parametrize(("example", "size"), [(faces, {"copies": 2}), (plates, {"count": 80})])
+@pytest.mark.slow
 def test_an_application_trains_once_and_prints_rows(example, size, folder, capsys, monkeypatch):
     monkeypatch.setitem(example.SEARCH, "windows", 3)
     monkeypatch.setitem(example.SEARCH, "candidates", 32)

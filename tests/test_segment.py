@@ -22,6 +22,7 @@ def test_from_class_patches(key):
     assert (found[holes] == -1).all()
 
 
+@pytest.mark.slow
 def test_from_scribbles_through_the_command(hipjax):
     strokes = np.full((128, 128, 3), 255, np.uint8)
     strokes[20:100, 22], strokes[30:110, 106] = (0, 0, 255), (255, 0, 0)

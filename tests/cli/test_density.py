@@ -154,6 +154,7 @@ def test_help_imports_no_numerics():
     assert b"--magnitude" in result.stdout
 
 
+@pytest.mark.slow
 def test_bench_reports_a_frozen_workload(hipjax):
     from hipjax.cli import workload as benchmark
 

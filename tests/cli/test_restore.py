@@ -25,6 +25,7 @@ def test_denoise_keeps_the_depth_and_the_holes(hipjax, rng):
     assert "--force" in hipjax("denoise", "noisy.png", "-o", "out.png")[2]
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_linear_problems(hipjax, rng):
     holes = rng.random(CLEAN.shape) < 0.3
     hj.io.write("holed.png", CLEAN * ~holes), hj.io.write("mask.png", holes)

@@ -8,7 +8,7 @@ from skimage import data
 
 import hipjax as hj
 from hipjax import anomaly, classify, restore, segment, templates
-from tests.helpers import assert_close, random_model
+from tests.helpers import assert_close, random_model, slow, slow_but
 from tests.test_contracts import stored
 
 PIXELS = data.camera()[100:164, 200:232].reshape(2, 32, 32)
@@ -40,7 +40,7 @@ def with_alpha(pixels):
     return Image.fromarray(np.dstack([pixels, np.where(HOLES, 0, 255).astype("u1")]))
 
 
-@pytest.mark.parametrize("name", BATCHED)
+@pytest.mark.parametrize("name", slow_but(["log_prob", "objects", "scan"], BATCHED))
 def test_every_form_of_a_batch(name):
     fitted, function = stored()[BATCHED[name][0]], BATCHED[name][1]
     expected = function(fitted, np.float32(PIXELS))
@@ -62,7 +62,7 @@ def test_every_form_of_a_batch(name):
         function(fitted, np.zeros((32, 32, 3)))
 
 
-@pytest.mark.parametrize("name", ["log_prob", "textures", "label_map", "score", "scan"])
+@pytest.mark.parametrize("name", ["log_prob", "textures", slow("label_map"), slow("score"), "scan"])
 def test_sizes_give_the_unpadded_answer(name):
     fitted, function = stored()[BATCHED[name][0]], BATCHED[name][1]
     padded = np.pad(

@@ -17,7 +17,7 @@ from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
         ((4, 8), {"levels": 2, "labels": 3}),
         ((5, 5), {"levels": 3, "labels": (2, 2, 3)}),
         ((3, 4, 2), {"levels": 2, "labels": 3, "channels": 2}),
-        ((5, 6), {"levels": 3, "labels": (2, 2, 3), **TIED}),
+        slow((5, 6), {"levels": 3, "labels": (2, 2, 3), **TIED}),
         ((6, 3, 2), {"levels": 2, "labels": 2, "channels": 2, **SPLIT}),
     ],
     ids=str,
@@ -50,7 +50,7 @@ def test_the_default_model_equals_float64_numpy(photographs):
         slow((3, 1), SPLIT),
         ((2, 2), {"pyramid": "haar"}),
         slow((1, 3), {"pyramid": "haar"}),
-        ((3, 1), {"pyramid": "cdf97"}),
+        slow((3, 1), {"pyramid": "cdf97"}),
         slow((1, 3), {"pyramid": "gaussian"}),
         ((1, 2, 2), {"pyramid": "cdf53", "channels": 2}),
     ],
@@ -68,8 +68,10 @@ def test_integrates_to_one_by_quadrature(shape, options):
 
 
 @pytest.mark.parametrize(
-    ("shape", "lifting"), [((3, 3), "cdf97"), slow((3, 5), "haar"), slow((4, 4), "cdf53")], ids=str
+    ("shape", "lifting"), [((3, 3), "cdf97"), ((3, 5), "haar"), ((4, 4), "cdf53")], ids=str
 )
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_integrates_to_one_by_importance_sampling(key, rng, shape, lifting):
     model = random_model(hj.Config.paper(levels=3, labels=2, pyramid=lifting), strength=0.07)
     size = np.prod(shape)
@@ -91,6 +93,7 @@ def test_maps_add_up_to_log_prob_and_find_a_blemish(model, images):
     assert tuple(np.array(np.unravel_index(np.argmin(pixels[0]), (31, 29))) // 2) == (10, 5)
 
 
+@pytest.mark.slow
 def test_maps_add_up_under_gates_and_keep_small_differences(rng):
     model = random_model(hj.Config.paper(levels=3, labels=2, **SPLIT))
     image = rng.normal(size=(1024, 1024)).astype(np.float32)
@@ -113,7 +116,7 @@ def test_a_finest_site_holds_its_marginal_log_density(rng):
     assert_close(hj.site_log_prob(model, image)[0], expected)
 
 
-@pytest.mark.parametrize("options", [{"pyramid": "cdf97"}, SPLIT], ids=["cdf97", "split"])
+@pytest.mark.parametrize("options", [slow({"pyramid": "cdf97"}), SPLIT], ids=["cdf97", "split"])
 def test_padded_images_give_the_unpadded_results(rng, options):
     model = random_model(hj.Config.paper(levels=2, labels=3, **options))
     singles = [rng.normal(size=shape) for shape in [(13, 7), (1, 24)]]
@@ -156,7 +159,7 @@ def test_chunks_and_skipped_padding_change_nothing(monkeypatch, model, images):
     assert whole[0][2] == 0
 
 
-@pytest.mark.parametrize("argument", ["missing", "sizes"])
+@pytest.mark.parametrize("argument", ["missing", slow("sizes")])
 def test_hidden_pixels_may_hold_anything(images, argument):
     model = hj.rescale(random_model(hj.Config.paper(levels=2, labels=2, **SPLIT)), 50.0)
     hidden = np.zeros(images.shape, bool)

@@ -39,9 +39,11 @@ def test_one_step_equals_the_papers_equations(rng, x64, tolerance, channels):
 
 @pytest.mark.parametrize(
     "options",
-    [slow({"channels": 2}), slow(TIED | {"neighbours": 2}), SPLIT],
+    [{"channels": 2}, TIED | {"neighbours": 2}, SPLIT],
     ids=["colour", "tied", "split"],
 )
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_em_climbs_to_where_the_penalised_gradient_is_zero(rng, float64, options):
     """So the M-step matches the stated penalty, the gates and the density of odd edges."""
     start = random_model(hj.Config.paper(levels=2, labels=2, **options), strength=0.1)
@@ -85,6 +87,7 @@ def test_recovers_planted_parameters(key):
         ),
     ],
 )
+@pytest.mark.usefixtures("optimised")
 def test_never_lowers_its_objective_on_photographs(key, name, options):
     image = getattr(data, name)()[None, 30:285, 100:421]
     _, history = hj.fit(key, image, hj.Config.paper(**options), steps=60, tolerance=0)

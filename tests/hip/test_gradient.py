@@ -8,6 +8,7 @@ import hipjax as hj
 from tests.helpers import SPLIT, assert_close, random_model, small
 
 
+@pytest.mark.slow
 def test_the_objective_is_the_number_that_the_steps_report(rng):
     model = random_model(hj.Config.paper(2, 2, **SPLIT))
     images = [np.float32(rng.normal(size=shape)) for shape in [(9, 12), (5, 7)]]
@@ -25,6 +26,7 @@ def test_a_step_of_plain_descent_follows_the_objectives_gradient(model, images):
     assert_close(hj.gradient_step(model, state, images, optimiser, frozen="means")[0], expected)
 
 
+@pytest.mark.slow
 def test_an_optimiser_may_search_along_a_line(key, images, config):
     model, optimiser = hj.init(key, images, config), optax.lbfgs()
     state, objectives = hj.init_optimiser(model, optimiser=optimiser), []

@@ -38,15 +38,16 @@ FUNCTIONS = {
 }
 
 
-def cases(names, rich):
+def cases(names, rich, kept):
     """All functions on the paper's model, and some with every ingredient."""
-    usual = {"pixel_log_prob", "em_step", "init", "rescale", "most_probable_labels", "constrain"}
-    return [(pytest.param if n in usual else slow)(n, CONFIG, id=n) for n in names] + [
-        pytest.param(n, RICH, id=f"rich {n}") for n in rich
-    ]
+    every = {n: (n, CONFIG) for n in names} | {f"rich {n}": (n, RICH) for n in rich}
+    return [(pytest.param if n in kept else slow)(*case, id=n) for n, case in every.items()]
 
 
-@pytest.mark.parametrize(("name", "config"), cases(FUNCTIONS, ["log_prob", "em_step", "sample"]))
+@pytest.mark.parametrize(
+    ("name", "config"),
+    cases(FUNCTIONS, ["log_prob", "em_step", "sample"], {"em_step", "constrain", "rich log_prob"}),
+)
 def test_jit_and_vmap_equal_a_loop(rng, name, config):
     function = FUNCTIONS[name]
     models = [random_model(config, seed) for seed in range(2)]
@@ -56,7 +57,9 @@ def test_jit_and_vmap_equal_a_loop(rng, name, config):
     assert_close(jax.jit(over_both)(stack(models), images), expected, 1e-3)
 
 
-@pytest.mark.parametrize(("name", "config"), cases(SMOOTH, ["log_prob", "sample"]))
+@pytest.mark.parametrize(
+    ("name", "config"), cases(SMOOTH, ["log_prob", "sample"], {"rescale", "rich log_prob"})
+)
 def test_jvp_and_grad_equal_finite_differences(rng, float64, name, config):
     point = random_model(config), rng.normal(size=(7, 8))
     direction = jax.tree.map(lambda x: rng.normal(size=x.shape), point)
@@ -89,6 +92,7 @@ def test_second_derivatives(rng, float64):
     assert_close(jax.jvp(gradient, (image,), (direction,))[1], expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_init_and_em_over_32_keys(images, config):
     def train(key, images):
         model = hj.init(key, images, config)
@@ -120,7 +124,8 @@ def export(function, platform, *arguments):
     return jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
 
 
-@pytest.mark.parametrize("platform", ["cuda", slow("tpu")])
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.slow
 def test_exports_with_every_contraction_at_full_precision(platform):
     def everything(model, x):
         gradient = jax.grad(lambda *point: hj.log_prob(*point), (0, 1))(model, x)

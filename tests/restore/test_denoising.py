@@ -8,6 +8,8 @@ from hipjax import restore
 from hipjax.hip.analysis import halo_of
 from hipjax.restore import scores
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 CLEAN = data.camera()[90:165, 200:290].astype(np.float32)
 NOISE = np.random.default_rng(0).normal(size=CLEAN.shape).astype(np.float32)
 NOISY = CLEAN + 20 * NOISE

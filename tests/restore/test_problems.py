@@ -9,6 +9,8 @@ from benchmarks import degradations as d
 from hipjax import restore
 from hipjax.restore import operators, registration
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 CLEAN = data.camera()[90:162, 200:284].astype(np.float32)
 MISSING = np.random.default_rng(0).random(CLEAN.shape) < 0.5
 
@@ -58,6 +60,7 @@ def test_a_large_hole_in_a_flat_image_stays_flat():
     np.testing.assert_allclose(restore.inpaint(0 * CLEAN + 60000, hole, steps=4), 60000, atol=0.1)
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_give_the_same_in_colour():
     images = np.stack([np.dstack([CLEAN, CLEAN**2 / 255, 255 - CLEAN])] * 2)
     both = jax.jit(jax.vmap(lambda x, mask: restore.inpaint(x, mask, steps=2)))(
@@ -66,7 +69,7 @@ def test_jit_and_vmap_give_the_same_in_colour():
     assert abs(both[1] - restore.inpaint(images[1], ~MISSING, steps=2)).mean() < 0.05
 
 
-@pytest.mark.parametrize("factor", [2, 3, 4])
+@pytest.mark.parametrize("factor", [2, slow(3), slow(4)])
 def test_upscaling_undoes_pillows_reduction(factor):
     small = d.bicubic(CLEAN, 1 / factor)
     ours = operators.reduced(
@@ -118,6 +121,7 @@ def test_a_complex_operator_of_ones_own(rng):
         restore.solve(operator, CLEAN[1:], CLEAN)
 
 
+@pytest.mark.slow
 def test_the_spread_of_samples_follows_the_error(key):
     mean, std = restore.uncertainty(key, restore.inpaint, CLEAN, MISSING, count=4, steps=16)
     assert not std[~MISSING].any()

@@ -5,7 +5,7 @@ from scipy import signal
 
 import hipjax as hj
 from hipjax.templates import Poses, em_step, fit, nulls
-from tests.helpers import assert_close, assert_finite
+from tests.helpers import assert_close, assert_finite, slow
 from tests.templates.conftest import POSES
 
 
@@ -53,6 +53,7 @@ def test_init_and_a_step_run_under_vmap(key, planted):
     assert (jax.vmap(two_steps)(jax.random.split(key)) > -1e-6).all()
 
 
+@pytest.mark.slow
 def test_coarse_and_super_resolved_templates(key, rng):
     truth = hj.templates.nulls.scale_free(12, 12)[0]
     shifts = rng.integers(2, size=(64, 2))
@@ -84,7 +85,7 @@ def test_mistakes(key, planted, changes, message):
         fit(key, **{"patches": planted[1], "count": 2, "shape": (6, 6)} | changes)
 
 
-@pytest.mark.parametrize("null", ["white", "patches", None])
+@pytest.mark.parametrize("null", [slow("white"), "patches", slow(None)])
 def test_a_mixture_remembers_its_null(key, rng, null, tmp_path):
     patches = np.float32(rng.normal(size=(2, 40, 8, 8)).cumsum(-1))
     null = patches[1] if null == "patches" else null

@@ -7,7 +7,7 @@ from skimage import data
 
 import hipjax as hj
 from hipjax import anomaly, classify, compose, restore, templates
-from tests.helpers import assert_close, small
+from tests.helpers import assert_close, slow, slow_but, small
 
 SQUARES = np.stack([x[n : n + 32, :32] for x in (data.brick(), data.grass()) for n in (0, 40, 80)])
 LABELS, PATCHES = np.arange(6) // 3, np.float32(SQUARES.reshape(-1, 8, 8))
@@ -50,7 +50,10 @@ TRAINERS = {
 }
 
 
-@pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.parametrize(
+    "name",
+    slow_but(["textures", "templates", "contrast", "noisy", "terminal", "hierarchy"], TRAINERS),
+)
 def test_resuming_from_the_first_step_equals_not_stopping(
     name, key, tmp_path, monkeypatch, request
 ):
@@ -67,7 +70,7 @@ def test_resuming_from_the_first_step_equals_not_stopping(
 
 
 @pytest.mark.parametrize(
-    "phase", [hj.EM(3), hj.StepwiseEM(3, 2, 2**12), hj.Gradient(steps=3, updates=2)], ids=str
+    "phase", [hj.EM(3), slow(hj.StepwiseEM(3, 2, 2**12)), hj.Gradient(steps=3, updates=2)], ids=str
 )
 def test_a_training_step_moves_only_small_arrays(key, monkeypatch, phase):
     """On a CPU, moving is free and is not reported. So this watches the calls that would move."""
@@ -92,6 +95,7 @@ def test_a_training_step_moves_only_small_arrays(key, monkeypatch, phase):
     assert 0 < max(moved) <= images.size * 4 / 200  # At most a number for each tree.
 
 
+@pytest.mark.slow
 def test_a_model_that_serves_as_a_prior_is_prepared_once(model, images, monkeypatch):
     restore.denoise(images[0], 10, prior=model)
     monkeypatch.setattr("hipjax.restore.denoiser.from_model", pytest.fail)

@@ -35,6 +35,7 @@ def brief(key, images):
     return hj.fit(key, images, small(), phases=BRIEF)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_each_phase_of_the_usual_plan_gains_on_held_out_images(monkeypatch, key, patches):
     monkeypatch.setattr("hipjax.hip.fit.plan.PIXELS_FOR_GATES", 2**15)
     train, scores = patches[::4], {}
@@ -51,6 +52,7 @@ def test_each_phase_of_the_usual_plan_gains_on_held_out_images(monkeypatch, key,
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_a_few_tiny_images_do_not_overfit(key, patches):
     train, held_out = patches[100:250:25], patches[101:251:5]
     model, history = hj.fit(key, train, small(components=32))
@@ -77,6 +79,7 @@ def test_growth_finds_the_planted_number_of_gaussians(key, components):
     assert model.active.sum(1).tolist() == [2, 1]
 
 
+@pytest.mark.slow
 def test_stepwise_em_on_samples_reaches_em(monkeypatch, key, patches):
     config = hj.Config.paper(levels=2, labels=3)
     monkeypatch.setattr("hipjax.hip.fit.problem.SUBSAMPLE", 2**14)
@@ -149,6 +152,7 @@ def test_units_and_offsets_change_only_the_jacobian(key, images, brief):
     [np.zeros_like, lambda x: np.minimum(x, 100), lambda x: 0 * x + np.arange(32, dtype="f")],
     ids=["zero", "half-saturated", "ramp"],
 )
+@pytest.mark.usefixtures("optimised")
 def test_degenerate_images_stay_finite_and_above_the_floor(key, images, degenerate):
     model, history = hj.fit(
         key, degenerate(images), small(), phases=[*BRIEF, hj.Gradient(steps=1, updates=300)]
@@ -172,6 +176,7 @@ def test_hidden_pixels_and_weightless_images_may_hold_anything(key, images):
     assert_close(*fits, 0)
 
 
+@pytest.mark.slow
 def test_grey_stored_as_three_equal_channels(key, images):
     colour = np.repeat(images[..., None], 3, -1)
     model, _ = hj.fit(key, colour, small(levels=1), phases=BRIEF)
@@ -179,6 +184,7 @@ def test_grey_stored_as_three_equal_channels(key, images):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_thirteen_bands_of_unlike_scales_share_what_they_know(key, rng, patches):
     scene = hj.dequantise(key, patches[96:192])[..., None]
     scales = np.logspace(-3, 4, 13)
@@ -192,6 +198,7 @@ def test_thirteen_bands_of_unlike_scales_share_what_they_know(key, rng, patches)
     assert 1.42 < nats < 1.9
 
 
+@pytest.mark.slow
 def test_sixteen_bit_images_cost_eight_bits_more(key, rng, photographs):
     deep = (photographs.astype(np.uint16) << 8) + rng.integers(
         256, size=photographs.shape, dtype=np.uint16

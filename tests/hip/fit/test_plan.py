@@ -76,6 +76,7 @@ def test_a_large_array_is_read_in_equal_slices(monkeypatch, key, photographs, co
     assert_close(hj.fit(key, photographs, config, 4), expected, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_second_fit_compiles_nothing(key, photographs, config, compilations):
     jax.clear_caches()
     hj.fit(key, photographs, config, steps=3)
@@ -87,7 +88,7 @@ def test_a_second_fit_compiles_nothing(key, photographs, config, compilations):
 
 
 @pytest.mark.parametrize(
-    "wrap", [None, lambda x: x[None], lambda x: [x]], ids=["list", "arrays", "lists"]
+    "wrap", [None, slow(lambda x: x[None]), slow(lambda x: [x])], ids=["list", "arrays", "lists"]
 )
 def test_hundreds_of_sizes_take_few_compilations(key, rng, config, compilations, wrap):
     images = [rng.integers(0, 255, shape, np.uint8) for shape in rng.integers(10, 128, (200, 2))]
@@ -98,6 +99,7 @@ def test_hundreds_of_sizes_take_few_compilations(key, rng, config, compilations,
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_memory_does_not_grow_with_a_streams_length(key, photographs, config):
     def peak(batches):
         most = 0
@@ -130,7 +132,7 @@ def test_progress_shows_only_on_long_work(monkeypatch, capsys, key, images, conf
     assert "objective=" in err
 
 
-@pytest.mark.parametrize("prior", [0, 4])
+@pytest.mark.parametrize("prior", [slow(0), 4])
 def test_far_too_many_labels_stay_finite_and_are_reported(key, images, prior):
     tiny = images[:2, :16, :16]
     model, history = hj.fit(
@@ -150,7 +152,7 @@ def test_far_too_many_labels_stay_finite_and_are_reported(key, images, prior):
     ],
     ids=["zero", "constant", "half-saturated", "ramp"],
 )
-@pytest.mark.parametrize("prior", [0, 4])
+@pytest.mark.parametrize("prior", [slow(0), 4])
 def test_degenerate_images_meet_the_floor(key, images, degenerate, prior):
     flat = degenerate(images).astype(np.float32)
     model, history = hj.fit(key, flat, hj.Config.paper(3, 4, prior=prior), steps=30)
