@@ -57,6 +57,7 @@ def test_unnoticed_defects_are_left_out(key):
     assert found[1] > max(found[0], 0.9)
 
 
+@pytest.mark.slow
 def test_padding_masks_vmap_and_files(det, tmp_path):
     hj.save(tmp_path / "a", det)
     small = NEW[0, :40, :52]

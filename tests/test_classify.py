@@ -95,6 +95,7 @@ def test_evidence_vmap_and_files(case, tmp_path):
     assert_close(found, classify.membership(clf, asked)[:4], 1e-3)
 
 
+@pytest.mark.slow
 def test_any_orientation_with_tuning_and_detection(key, rng):
     labels, truth = np.arange(96) % 3, np.arange(128) % 3
     clf = classify.fit(key, shapes(rng, labels, turned=True), labels, any_orientation=True)
@@ -108,6 +109,7 @@ def test_any_orientation_with_tuning_and_detection(key, rng):
     np.testing.assert_allclose(best, [(1, 6, 59), (2, 43, 12)], atol=5)
 
 
+@pytest.mark.slow
 def test_one_image_in_a_class_unequal_classes_and_mixed_sizes(key, rng, compilations):
     labels = np.array([0] + [1] * 20 + [2] * 9)
     clf = classify.fit(key, shapes(rng, labels), labels)

@@ -153,11 +153,7 @@ def stored():
     return hj.load(Path(__file__).with_name("formats") / "version1.npz")
 
 
-def cases(names):
-    return [slow(name) if name in SIMILAR else name for name in names]
-
-
-@pytest.fixture(params=cases(ROWS))
+@pytest.fixture(params=[slow(name) if name in SIMILAR else name for name in ROWS])
 def name(request):
     return request.param
 

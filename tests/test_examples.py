@@ -79,6 +79,7 @@ def folder(tmp_path, rng):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_slides_figures_are_drawn_from_a_data_folder(folder, rng):
     assert slides.Faces(folder).patches(rng, "right", (4, 8)).max() == 20
     slides.main(folder, folder, [slides.eyes])

@@ -7,11 +7,11 @@ from skimage import data
 
 import hipjax as hj
 from hipjax import priors
-from tests.helpers import assert_finite
+from tests.helpers import assert_finite, slow
 
 
 @pytest.mark.parametrize(
-    ("name", "photograph"), [("natural-grey", data.camera), ("natural-colour", data.astronaut)]
+    ("name", "photograph"), [("natural-grey", data.camera), slow("natural-colour", data.astronaut)]
 )
 def test_is_small_and_codes_a_photograph_well_below_png(key, tmp_path, name, photograph):
     model, image = hj.pretrained(name), photograph()[:256, :256]

@@ -14,6 +14,7 @@ TRUTH = (64 + 20 * np.sin(ROWS / 25) < COLUMNS).astype(int)
 MOSAIC = np.take_along_axis(PHOTOS[:, 300:428, 300:428], TRUTH[None], 0)[0]
 
 
+@pytest.mark.slow
 def test_from_class_patches(key):
     clf = hj.classify.fit(key, PHOTOS[:, :128, :128], [0, 1])
     holes = (abs(ROWS - 20) < 5) & (abs(COLUMNS - 20) < 5)

@@ -26,6 +26,7 @@ def test_denoise_keeps_the_depth_and_the_holes(hipjax, rng):
 
 
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_the_linear_problems(hipjax, rng):
     holes = rng.random(CLEAN.shape) < 0.3
     hj.io.write("holed.png", CLEAN * ~holes), hj.io.write("mask.png", holes)

@@ -65,6 +65,7 @@ def test_objects_are_found_with_their_trees_and_poses(reader, rng, tmp_path):
         assert len(compose.objects(h, compose.parse(h, other))) == 2
 
 
+@pytest.mark.slow
 def test_a_focused_search_runs_under_jit_and_vmap(reader, rng):
     h = compose.declare(reader[1], focus=Focus("letter", (0.8, 1.2), (4, 32), skip=1))
     h = h._replace(laws=reader[0].laws, log_masses=reader[0].log_masses)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from hipjax.data.reservoir import draw, priorities
 
@@ -9,6 +10,7 @@ def drawn(seed, cuts, capacity):
     return [np.asarray(x)[: min(capacity, seen)] for x in sample], seen
 
 
+@pytest.mark.slow
 def test_every_row_is_equally_likely_and_rows_stay_whole():
     counts = np.zeros(40)
     for seed in range(6000):

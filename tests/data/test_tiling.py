@@ -13,8 +13,8 @@ import hipjax as hj
 from hipjax._core import programs
 from hipjax._core.compiling import program
 from hipjax.data import buckets, inputs
-from tests.helpers import assert_close, random_model, slow
-from tests.test_contracts import ROWS, cases, stored
+from tests.helpers import assert_close, random_model, slow, slow_but
+from tests.test_contracts import ROWS, stored
 
 PHOTO = np.float32(data.camera()[100:, 150:])
 ANY_SIZE = [
@@ -31,6 +31,7 @@ CALLS = {name: ROWS[name].call for name in ANY_SIZE} | {
     ),
     "sample": lambda model, x: hj.sample(jax.random.key(0), model, x.shape),
 }
+USUAL = ["log_prob", "em_step", "templates.scan", "anomaly.score_map", "restore.denoise"]
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(buckets, "SIDE", 32)
 
 
-@pytest.mark.parametrize("name", cases(CALLS))
+@pytest.mark.parametrize("name", slow_but(USUAL, CALLS))
 def test_a_new_size_compiles_nothing_and_gives_what_jit_does(name, compilations):
     row = ROWS[name.split()[-1] if name.startswith("a ") else name]
     fitted, call = stored()[row.fitted], CALLS[name]
@@ -83,7 +84,7 @@ def test_tiles_give_the_untiled_result(config, tmp_path, rng):
         hj.pixel_log_prob(model, scene, out=np.zeros((70, 90)))
 
 
-@pytest.mark.parametrize("on_host", [True, False], ids=["host", "accelerator"])
+@pytest.mark.parametrize("on_host", [True, slow(False)], ids=["host", "accelerator"])
 @pytest.mark.usefixtures("small_tiles")
 def test_random_lists_and_padded_batches_equal_their_images_alone(key, model, monkeypatch, on_host):
     monkeypatch.setattr(inputs, "_in_host_memory", lambda _: on_host)
@@ -101,6 +102,7 @@ def test_random_lists_and_padded_batches_equal_their_images_alone(key, model, mo
 
 
 @pytest.mark.usefixtures("small_tiles")
+@pytest.mark.slow
 def test_tasks_give_the_same_on_tiles():
     image = PHOTO[:70, :101]
     for name in ("templates.scan", "classify.evidence, textures", "classify.membership, textures"):

@@ -192,6 +192,7 @@ def test_sites_that_depend_on_a_missing_pixel_drop_out(rng):
     assert hj.log_prob(model, image, missing=np.ones_like(missing)) == 0
 
 
+@pytest.mark.slow
 def test_what_is_scored_does_not_depend_on_missing_pixels(rng):
     model = random_model(hj.Config.paper(levels=2, labels=2, pyramid="cdf97", **TIED))
     image, missing = rng.normal(size=(47, 50)), np.zeros((47, 50), bool)

@@ -9,7 +9,7 @@ from skimage import data
 import hipjax as hj
 from hipjax.hip.maximising import log_prior
 from tests import reference
-from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model, slow
+from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
 
 
 @pytest.mark.parametrize(("x64", "tolerance"), [(False, 2e-4), (True, 1e-10)])
@@ -81,13 +81,12 @@ def test_recovers_planted_parameters(key):
     ("name", "options"),
     [
         ("camera", {}),
-        slow("camera", {"prior": 0, "levels": 3, "labels": 8, "pyramid": "gaussian"}),
-        slow(
-            "astronaut", {"labels": 4, "levels": 3, "components": 6, "scales": 2, "neighbours": 2}
-        ),
+        ("camera", {"prior": 0, "levels": 3, "labels": 8, "pyramid": "gaussian"}),
+        ("astronaut", {"labels": 4, "levels": 3, "components": 6, "scales": 2, "neighbours": 2}),
     ],
 )
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_never_lowers_its_objective_on_photographs(key, name, options):
     image = getattr(data, name)()[None, 30:285, 100:421]
     _, history = hj.fit(key, image, hj.Config.paper(**options), steps=60, tolerance=0)

@@ -3,21 +3,22 @@ import numpy as np
 import pytest
 
 import hipjax as hj
-from tests.helpers import SPLIT, TIED, assert_finite, random_model, slow
+from tests.helpers import SPLIT, TIED, assert_finite, random_model
 
 
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        slow((8, 8), {}),
-        slow((7, 8), {"levels": 2, **TIED}),
+        ((8, 8), {}),
+        ((7, 8), {"levels": 2, **TIED}),
         ((5, 6, 2), {"levels": 2, "channels": 2, **SPLIT}),
-        slow((5, 7), {"pyramid": "cdf97", "labels": (3, 1, 2)}),
-        slow((3, 6, 2), {"channels": 2, "pyramid": "gaussian"}),
+        ((5, 7), {"pyramid": "cdf97", "labels": (3, 1, 2)}),
+        ((3, 6, 2), {"channels": 2, "pyramid": "gaussian"}),
     ],
     ids=str,
 )
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_the_score_of_samples_has_mean_zero(key, shape, options):
     """E[d log p / d theta] = 0 for every parameter, if samples follow p and p is normalised."""
     model = random_model(hj.Config.paper(**{"levels": 3, "labels": 3, **options}))

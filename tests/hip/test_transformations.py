@@ -108,6 +108,7 @@ def test_a_sweep_of_init_and_em_over_32_keys(images, config):
 
 
 @pytest.mark.parametrize("function", [hj.log_prob, jax.grad(lambda *x: hj.log_prob(*x).sum(), 1)])
+@pytest.mark.slow
 def test_a_users_vmap_is_chunked_like_a_batch(function):
     model, images = (
         random_model(hj.Config.paper()),

@@ -28,6 +28,7 @@ def test_it_beats_non_local_means_in_any_units():
     assert error(restore.denoise(NOISY)) < 1.02 * error(estimate)
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_give_the_same():
     images, sigmas = np.stack([NOISY, NOISY[::-1]]), np.float32([20, 0])
     both = jax.jit(jax.vmap(restore.denoise))(images, sigmas)
@@ -71,6 +72,7 @@ def test_holes_do_not_lower_the_estimate_of_the_noise():
 
 
 @pytest.mark.parametrize("image", [CLEAN[:1, :1], CLEAN[:1, :64], 0 * CLEAN, 0 * CLEAN + 255])
+@pytest.mark.slow
 def test_tiny_and_flat_images(image):
     assert error(restore.denoise(image), image) < 8
     assert error(restore.denoise(image, 5), image) < 8

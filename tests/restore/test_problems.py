@@ -8,6 +8,7 @@ from skimage import data, restoration
 from benchmarks import degradations as d
 from hipjax import restore
 from hipjax.restore import operators, registration
+from tests.helpers import slow
 
 pytestmark = pytest.mark.usefixtures("optimised")
 
@@ -89,6 +90,7 @@ def test_deblurring_takes_an_uneven_kernel_and_any_border(rng, mode):
     assert psnr(restore.deblur(blurred, kernel, steps=16)) > psnr(blurred) + 4
 
 
+@pytest.mark.slow
 def test_fusion_finds_the_shifts_and_skips_what_is_missing(rng):
     frames = np.float32(d.frames(rng, CLEAN, 8))
     np.testing.assert_allclose(
@@ -104,6 +106,7 @@ def test_fusion_finds_the_shifts_and_skips_what_is_missing(rng):
     )
 
 
+@pytest.mark.slow
 def test_a_complex_operator_of_ones_own(rng):
     kept = rng.random(CLEAN.shape) < 0.3
     kept[:4, :4] = kept[-4:, :4] = True

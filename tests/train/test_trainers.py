@@ -70,7 +70,9 @@ def test_resuming_from_the_first_step_equals_not_stopping(
 
 
 @pytest.mark.parametrize(
-    "phase", [hj.EM(3), slow(hj.StepwiseEM(3, 2, 2**12)), hj.Gradient(steps=3, updates=2)], ids=str
+    "phase",
+    [slow(hj.EM(3)), slow(hj.StepwiseEM(3, 2, 2**12)), hj.Gradient(steps=3, updates=2)],
+    ids=str,
 )
 def test_a_training_step_moves_only_small_arrays(key, monkeypatch, phase):
     """On a CPU, moving is free and is not reported. So this watches the calls that would move."""

@@ -16,7 +16,7 @@ from hipjax.hip import forest, statistics
 from hipjax.hip.analysis import halo_of
 from hipjax.hip.fit.problem import Likelihood
 from hipjax.hip.gates import following_contrast
-from tests.helpers import assert_close, assert_finite, random_model, slow, small
+from tests.helpers import assert_close, assert_finite, random_model, small
 
 BRIEF = [
     hj.Growth(iterations=3),
@@ -64,6 +64,7 @@ def test_a_few_tiny_images_do_not_overfit(key, patches):
 
 
 @pytest.mark.parametrize("components", [0, 8])
+@pytest.mark.slow
 def test_growth_finds_the_planted_number_of_gaussians(key, components):
     truth = random_model(hj.Config.paper(levels=2, labels=(2, 1)), strength=0.05)
     stds = jnp.zeros((2, 2, 3)).at[0, 1].set(-1.5)
@@ -92,7 +93,8 @@ def test_stepwise_em_on_samples_reaches_em(monkeypatch, key, patches):
     assert stepwise == pytest.approx(full, abs=0.02)
 
 
-@pytest.mark.parametrize("options", [{"pyramid": "cdf97"}, slow({"channels": 2})], ids=str)
+@pytest.mark.parametrize("options", [{"pyramid": "cdf97"}, {"channels": 2}], ids=str)
+@pytest.mark.slow
 def test_trees_with_their_margins_hold_the_whole_likelihood(rng, options):
     model = random_model(small(**options))
     images = rng.normal(size=(2, 19, 22, model.channels)).squeeze()
@@ -104,6 +106,7 @@ def test_trees_with_their_margins_hold_the_whole_likelihood(rng, options):
 
 
 @pytest.mark.parametrize("opened", [False, True], ids=["closed", "one slope"])
+@pytest.mark.slow
 def test_growth_may_spare_gates_only_while_they_are_closed(key, rng, opened):
     images = np.float32(rng.normal(size=(2, 19, 22, 2)).cumsum(1))
     model = hj.init(key, images, small(channels=2))
@@ -114,6 +117,7 @@ def test_growth_may_spare_gates_only_while_they_are_closed(key, rng, opened):
     assert_close(sample.statistics(model), hj.e_step(model, images), 1e-4)
 
 
+@pytest.mark.slow
 def test_freezing_every_part_is_refused(key, images, brief):
     with pytest.raises(ValueError, match=r"frozen: .* leaves no part"):
         hj.fit(key, images, start=brief[0], phases=[hj.Gradient(frozen=hj.hip.free.PARTS)])
@@ -153,6 +157,7 @@ def test_units_and_offsets_change_only_the_jacobian(key, images, brief):
     ids=["zero", "half-saturated", "ramp"],
 )
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_degenerate_images_stay_finite_and_above_the_floor(key, images, degenerate):
     model, history = hj.fit(
         key, degenerate(images), small(), phases=[*BRIEF, hj.Gradient(steps=1, updates=300)]

@@ -6,7 +6,7 @@ import pytest
 
 import hipjax as hj
 from hipjax._core import progress
-from tests.helpers import assert_close, assert_finite
+from tests.helpers import assert_close, assert_finite, slow
 
 RAMP = np.add.outer(np.arange(32.0), 2 * np.arange(32.0))
 
