@@ -139,7 +139,7 @@ def speeds(models, end):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=6.5)
+    parser.add_argument("--minutes", type=float, default=5.5)
     start, minutes = time.monotonic(), parser.parse_args().minutes
     print(describe_machine())
     is_exact = check(models := fitted())
