@@ -15,7 +15,7 @@ from hipjax._core import devices, loops
 from hipjax._core.compiling import program
 from hipjax._core.numerics import all_finite
 
-type Optimiser = "optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]"
+type Optimiser = optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
 """An optax optimiser, or a hashable function that makes one for a number of updates."""
 
 
