@@ -9,10 +9,10 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from hipjax._core.progress import progress_bar
-from hipjax.data import engine, shapes
+from hipjax.data import engine, sentinels, shapes
 from hipjax.data.batch import Batch
 from hipjax.data.buckets import Halo
-from hipjax.data.inputs import batches_in, is_stream, prepare
+from hipjax.data.inputs import Images, batches_in, is_stream, prepare
 from hipjax.data.tiling import Tiles
 
 KEPT_VALUES = 2**27
@@ -20,7 +20,10 @@ KEPT_VALUES = 2**27
 
 
 class TrainingSet:
-    """Checked, dequantised tiles on the device, with only one batch of a stream held at a time."""
+    """Checked, dequantised tiles on the device, with only one batch of a stream held at a time.
+
+    Sentinels count as missing.
+    """
 
     def __init__(
         self,
@@ -38,6 +41,9 @@ class TrainingSet:
         self.kept: list[tuple[np.ndarray, Tiles]] | None = None
         if not self.is_stream:
             self.images = prepare(data.images, channels, *data[1:], finite=True)
+        self.fences = sentinels.fences((x for _, x in self._checked()), channels, mesh)
+        if not self.is_stream:
+            self.images = sentinels.marked(self.images, self.fences)
             if sum(part.images.size for part in self.images.parts) <= KEPT_VALUES:
                 self.kept = list(self._read())
 
@@ -52,6 +58,18 @@ class TrainingSet:
         return engine.add_up(function, parameters, tiles, self.channels, self.mesh)
 
     def _read(self) -> Iterator[tuple[np.ndarray, Tiles]]:
+        for seen, images in self._checked():
+            images = sentinels.marked(images, self.fences) if self.is_stream else images
+            each = len(images) // len(images.parts)
+            for tiles, pieces in engine.batches(images, self.halo, self.key, self.mesh):
+                numbers = np.zeros(len(tiles.batch.images), int)
+                for number, some, slots, *_ in pieces:
+                    numbers[slots] = seen + number * each + np.arange(some.start, some.stop)
+                # Waiting here keeps the reader from running ahead of the device without bound.
+                yield numbers, jax.block_until_ready(jax.device_put(tiles))
+
+    def _checked(self) -> Iterator[tuple[int, Images]]:
+        """Each batch of a stream, or else all the images, after the number of those before."""
         seen = 0
         for part in batches_in(self.data.images) if self.is_stream else [None]:
             images = (
@@ -60,13 +78,7 @@ class TrainingSet:
                 else prepare(part, self.channels, finite=True, first=seen)
             )
             shapes.one_batch(images.leading + images.shapes[0], self.channels)
-            each = len(images) // len(images.parts)
-            for tiles, pieces in engine.batches(images, self.halo, self.key, self.mesh):
-                numbers = np.zeros(len(tiles.batch.images), int)
-                for number, some, slots, *_ in pieces:
-                    numbers[slots] = seen + number * each + np.arange(some.start, some.stop)
-                # Waiting here keeps the reader from running ahead of the device without bound.
-                yield numbers, jax.block_until_ready(jax.device_put(tiles))
+            yield seen, images
             seen += len(images)
         if self.count not in (None, seen) or seen == 0:
             raise ValueError(
