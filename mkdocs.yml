@@ -9,6 +9,7 @@ nav:
   - Concepts: [model.md, images.md, building-blocks.md]
   - How to:
       - training.md
+      - sampling.md
       - image-files.md
       - commands.md
       - recognition.md

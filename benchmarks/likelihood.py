@@ -26,14 +26,16 @@ COLOUR = ["astronaut", "chelsea", "coffee", "immunohistochemistry", "stereo_moto
 
 STEPS = {
     "the paper's model": {},
-    "+ 6 neighbours": {"neighbours": 6},
+    "+ a 5 x 5 window and 10 neighbours": {"radius": 2, "neighbours": 10},
     "+ 8 labels over 32 components": {"labels": 8, "components": 32},
-    "+ gates: the default": {"gates": (48, 32)},
+    "+ gates": {"gates": (64, 48)},
+    "+ gated means, bounds and the coarsest image: the default": {
+        "gated_means": True,
+        "bounded": True,
+        "coarsest_neighbours": 10,
+    },
 }
-VARIANTS = {
-    "default without the tree (1 label)": {"labels": 1},
-    "default with 2 scales": {"scales": 2},
-}
+VARIANTS = {"default without the tree (1 label)": {"labels": 1}}
 
 
 def read(folder, mode="L"):
@@ -78,11 +80,11 @@ def pretrained(bsds):
 
 def ablation(bsds):
     """Every row gets the same short training, on 150 `train` images; the other 50 score it."""
-    images, configs, config = read(bsds / "train"), {}, hj.Config.paper()
+    images, configs, config = read(bsds / "train"), {}, hj.Config.paper(levels=4)
     for name, change in STEPS.items():
         configs[name] = config = dataclasses.replace(config, **change)
     configs |= {name: dataclasses.replace(config, **change) for name, change in VARIANTS.items()}
-    phases = [hj.StepwiseEM(steps=1), hj.Gradient(steps=1, updates=1200)]
+    phases = [hj.EarlyStopping(shifts=False, steps=4, updates=500)]
     models = {name: hj.fit(KEY, images[:150], c, phases=phases)[0] for name, c in configs.items()}
     batch = hj.dequantise(KEY, np.stack([image[:256, :256] for image in images[:32]]))
     _, times = race({name: functools.partial(hj.log_prob, m, batch) for name, m in models.items()})
@@ -95,13 +97,12 @@ def ablation(bsds):
 def few(bsds):
     """Crops of ten `train` images teach; crops of 50 others score."""
     crops = np.stack([image[100:228, 100:228] for image in read(bsds / "train")])
-    print("| ten of | Config.paper() | Config() | its Gaussians |\n|---|---|---|---|")
+    print("| ten of | Config.paper() | Config() |\n|---|---|---|")
     for side in (32, 64, 128):
         paper, _ = hj.fit(KEY, crops[:10, :side, :side], hj.Config.paper())
         model, _ = hj.fit(KEY, crops[:10, :side, :side])
-        used = np.asarray(model.active.sum(1), int).tolist()
         scores = " | ".join(f"{bits(m, crops[150:]).mean():.3f}" for m in (paper, model))
-        print(f"| {side} x {side} | {scores} | {used} |")
+        print(f"| {side} x {side} | {scores} |")
 
 
 PARTS = {

@@ -5,7 +5,6 @@ pixel, which the others then determine, is dropped. That leaves a density over 6
 """
 
 import argparse
-import dataclasses
 import math
 import time
 from pathlib import Path
@@ -44,11 +43,9 @@ def hip(rng, train, test):
     details has determinant 64.
     """
     means = 0.1 * rng.standard_normal((len(train), 1, 1), np.float32)
-    config = hj.Config(levels=3, labels=12, components=48, neighbours=10, gates=(96, 64))
+    config = hj.Config.paper(3, 12, components=48, neighbours=10, gates=(96, 64))
     phases = [hj.StepwiseEM(steps=2), hj.Gradient(steps=10, updates=500)]
-    model, _ = hj.fit(
-        jax.random.key(0), train + means, dataclasses.replace(config, grow=None), phases=phases
-    )
+    model, _ = hj.fit(jax.random.key(0), train + means, config, phases=phases)
     centre = model.offset[0] + model.scale[0] * model.coarsest.coefficients[0, 0, 0]
     std = model.scale[0] * jnp.exp(model.coarsest.log_std[0, 0])
     of_mean = jax.scipy.stats.norm.logpdf(0.0, centre, std)

@@ -3,6 +3,7 @@ from . import classify as classify
 from . import codec as codec
 from . import compose as compose
 from . import conditional as conditional
+from . import distribution as distribution
 from . import emissions as emissions
 from . import io as io
 from . import plot as plot
@@ -32,6 +33,7 @@ from .hip.fit.phases import Growth as Growth
 from .hip.fit.phases import StepwiseEM as StepwiseEM
 from .hip.fit.plan import fit as fit
 from .hip.fit.start import init as init
+from .hip.fit.stopping import EarlyStopping as EarlyStopping
 from .hip.free import constrain as constrain
 from .hip.free import unconstrain as unconstrain
 from .hip.gradient import gradient_step as gradient_step

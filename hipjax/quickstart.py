@@ -28,34 +28,34 @@ def patches(image: np.ndarray, side: int) -> np.ndarray:
 
 def main(path: Path) -> None:
     key = jax.random.key(0)
-    photographs = [getattr(data, name)() for name in TEXTURES]
+    photographs = [getattr(data, name)()[::2, ::2] for name in TEXTURES]
 
-    # The top half of each photograph trains one model.
-    config = hj.Config.paper(levels=4, labels=8)
-    fits = [hj.fit(key, patches(photograph[:256], 128), config) for photograph in photographs]
+    # The top three quarters of each photograph train one model.
+    models = [hj.fit(key, [photograph[:192]])[0] for photograph in photographs]
 
-    # Bayes' rule, with equal priors, on patches of the bottom halves.
-    unseen = np.stack([patches(photograph[256:], 64) for photograph in photographs])
-    log_likelihoods = jnp.stack([hj.log_prob(model, unseen) for model, _ in fits], axis=-1)
-    guesses = np.argmax(jax.nn.softmax(log_likelihoods), axis=-1)
+    # Bayes' rule, with equal priors, on patches of the rest.
+    unseen = np.stack([patches(photograph[192:], 32) for photograph in photographs])
+    log_likelihoods = jnp.stack([hj.log_prob(model, unseen) for model in models], axis=-1)
+    guesses = np.argmax(log_likelihoods, axis=-1)
     for truth, name in enumerate(TEXTURES):
         right = guesses[truth] == truth
         print(f"{name}: {right.sum()} of {right.size} held-out patches classified correctly")
 
+    samples = [hj.sample(key, model, (256, 256)) for model in models]
     with replacing(path) as file:
-        draw(key, photographs, fits).savefig(file, format=path.suffix[1:] or "png")
+        draw(photographs, samples).savefig(file, format=path.suffix[1:] or "png")
     print(f"Saved {path}")
 
 
-def draw(
-    key: jax.Array, photographs: list[np.ndarray], fits: list[tuple[hj.Model, hj.History]]
-) -> Figure:
-    figure = Figure(figsize=(15, 6.3), layout="constrained")
-    rows = figure.subfigures(len(fits), 3, squeeze=False, width_ratios=(5, 1, 1.5))
-    for parts, photograph, (model, history) in zip(rows, photographs, fits, strict=True):
-        hj.plot.labels(model, photograph[-128:, :128], figure=parts[0])
-        hj.plot.samples(key, model, count=1, figure=parts[1])
-        hj.plot.learning_curve(history, figure=parts[2])
+def draw(photographs: list[np.ndarray], samples: list[jax.Array]) -> Figure:
+    figure = Figure(figsize=(9, 6.4), layout="constrained")
+    for column, name in enumerate(TEXTURES):
+        low, high = np.percentile(photographs[column], [0.1, 99.9])
+        shown = {name: photographs[column], "a sample of its model": samples[column]}
+        for row, (title, image) in enumerate(shown.items()):
+            axis = figure.add_subplot(2, len(TEXTURES), 1 + row * len(TEXTURES) + column)
+            axis.imshow(image, cmap="gray", vmin=low, vmax=high)
+            axis.set(title=title, xticks=[], yticks=[])
     return figure
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 import hipjax as hj
 from hipjax import priors
+from hipjax.hip.config import WITHOUT_EXTRAS
 from hipjax.hip.context import contrasts
 from hipjax.hip.gates import LEAST_ENERGY, Gates
 from hipjax.restore.cascade import UPDATES, CascadeError, Crops
@@ -28,6 +29,7 @@ CONFIG = hj.Config(
     components=24,
     gates=(96, 40),
     grow=None,
+    **WITHOUT_EXTRAS,
 )
 STAGES = 8
 

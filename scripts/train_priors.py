@@ -17,13 +17,28 @@ from skimage.filters import gaussian
 
 import hipjax as hj
 from hipjax import priors
+from hipjax.hip.config import WITHOUT_EXTRAS
 
 CONFIGS = {
     "natural-grey": hj.Config(
-        radius=2, neighbours=10, labels=12, components=48, scales=2, gates=(128, 64), grow=None
+        radius=2,
+        neighbours=10,
+        labels=12,
+        components=48,
+        scales=2,
+        gates=(128, 64),
+        levels=5,
+        **WITHOUT_EXTRAS,
     ),
     "natural-colour": hj.Config(
-        channels=3, neighbours=6, labels=8, components=28, scales=2, gates=(128, 48), grow=None
+        channels=3,
+        neighbours=6,
+        labels=8,
+        components=28,
+        scales=2,
+        gates=(128, 48),
+        levels=5,
+        **WITHOUT_EXTRAS,
     ),
 }
 SETTLING = optax.chain(

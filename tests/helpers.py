@@ -9,8 +9,23 @@ import hipjax as hj
 from hipjax.hip.model import allowed, blank, tables, with_tables
 
 # Every ingredient at once, with labels that are Gaussians and labels that are mixtures of them.
-TIED = {"neighbours": 10, "gates": (5,), "scales": 2}
-SPLIT = {"neighbours": 4, "gates": (4, 3), "scales": 3, "components": 3}
+_BOTH = {"gated_means": True, "bounded": True}
+TIED = {
+    "neighbours": 10,
+    "gates": (5,),
+    "scales": 2,
+    "position": True,
+    "coarsest_neighbours": 12,
+    **_BOTH,
+}
+SPLIT = {
+    "neighbours": 4,
+    "gates": (4, 3),
+    "scales": 3,
+    "components": 3,
+    "coarsest_neighbours": 4,
+    **_BOTH,
+}
 
 
 def slow(*values, id=None):
@@ -27,7 +42,8 @@ def slow_but(kept, names):
 def small(**options):
     """`Config()` with a few of everything."""
     return hj.Config(
-        **{"levels": 2, "labels": 2, "components": 4, "gates": (8,), "grow": "aic", **options}
+        **{"levels": 2, "labels": 2, "components": 4, "gates": (8,), "grow": "aic"}
+        | {"radius": 1, "neighbours": 4, "position": False, **options}
     )
 
 
@@ -55,6 +71,7 @@ def random_model(config, seed=0, strength=0.2):
         emissions=type(model.emissions)(coefficients, disturb(log_std, 2 * strength)),
         coarsest=disturb(model.coarsest, strength),
         gates=disturb(model.gates, strength),
+        bounds=disturb(jax.tree.map(lambda x: 2 * np.sign(x), model.bounds), 0.2),
     )
 
 

@@ -62,12 +62,32 @@ def haar(image):
     return coarse, np.concatenate([across, down, diagonal], -1)
 
 
+def waves(model, height, width):
+    """`[h, w, features]`: triangle waves of 1 to 6 half-periods down, then across; or none."""
+    u = (np.indices((height, width)) + 0.5) / np.reshape([height, width], (2, 1, 1))
+    found = [2 / np.pi * np.arcsin(np.cos(np.pi * k * x)) for x in u for k in range(1, 7)]
+    return np.stack(found, -1)[..., : 12 * model.config.position]
+
+
+def coarsest_log_prob(model, image):
+    (height, width, _), count, total = image.shape, model.config.coarsest_neighbours, 0
+    read = image if model.bounds is None else np.clip(image, *model.bounds.coarsest)
+    for y, x in np.ndindex(height, width):
+        f = [waves(model, height, width)[y, x]]
+        for down, across in NEIGHBOURS[:count]:
+            nearest = max(y + down, 0), min(max(x + across, 0), width - 1)
+            f.append(read[nearest] * (nearest < (y, x)))
+        kind = (y == 0) + 2 * (x == 0) if count else 0
+        total += log_normal(*(own[kind] for own in model.coarsest), np.concatenate(f), image[y, x])
+    return total
+
+
 def features(model, image):
     """Each level's context `f` and details `g`, and the coarsest image, all standardised."""
     image = np.asarray(image, float).reshape(*image.shape[:2], -1)
     image = (image - np.asarray(model.offset, float)) / np.asarray(model.scale, float)
     levels = []
-    for _ in range(model.config.levels):
+    for level in range(model.config.levels):
         image, g = haar(image)
         height, width, _ = image.shape
         r = model.config.radius
@@ -77,7 +97,8 @@ def features(model, image):
         wide = np.pad(np.nan_to_num(g), [(2, 2), (2, 2), (0, 0)])
         for y, x in NEIGHBOURS[: model.config.neighbours] + 2:
             around.append(wide[y : y + height, x : x + width])
-        levels.append((np.concatenate(around, -1), g))
+        f = np.concatenate([waves(model, height, width), *around], -1)
+        levels.append((f if model.bounds is None else np.clip(f, *model.bounds.context[level]), g))
     return levels, image
 
 
@@ -105,21 +126,23 @@ def log_normal(coefficients, log_std, f, g):
 
 
 def gate(model, level, f):
-    """Log-odds of labels, log-odds of components, and changes to log-stds, at one site."""
+    """Log-odds of labels, log-odds of components, and changes to log-stds and means at a site."""
     own = jax.tree.map(lambda x: x[level], model.gates)
-    white = own.whitening @ f[model.channels :]
+    plain = 12 * model.config.position + model.channels
+    white = own.whitening @ f[plain:]
     size = np.sqrt(np.mean(white**2) + 1e-4)
-    x = np.concatenate([white / size, np.clip(f[: model.channels], -4, 4), [np.log(size) + 1]])
+    x = np.concatenate([white / size, np.clip(f[:plain], -4, 4), [np.log(size) + 1]])
     for weight, bias in own.hidden:
         x = np.maximum(weight @ x + bias, 0)
-    labels, components, stds, details = (
+    labels, components, stds, details, means = (
         0 if head is None else head.weight @ x + head.bias + head.slope * (np.log(size) + 1)
-        for head in (own.labels, own.components, own.stds, own.details)
+        for head in (own.labels, own.components, own.stds, own.details, own.means)
     )
     details = np.repeat(details, 3 * model.channels // len(details))
     stds = np.add.outer(np.clip(stds, -4, 4), np.clip(details, -4, 4))
     shortfall = model.prior.log_floor[level] - model.emissions.log_std[level] - stds
-    return labels, components, stds + np.maximum(shortfall.max(1, keepdims=True), 0)
+    stds += np.maximum(shortfall.max(1, keepdims=True), 0)
+    return labels, components, stds, means * size * np.exp(model.prior.log_std[level])
 
 
 def site(model, level, f, g):
@@ -131,13 +154,15 @@ def site(model, level, f, g):
 
     gaussians = model.active.shape[1]
     silent = model.gates is None or np.isnan(g).all()
-    labels, components, stds = (0, 0, np.zeros(gaussians)) if silent else gate(model, level, f)
+    labels, components, stds, means = (
+        (0, 0, np.zeros(gaussians), 0) if silent else gate(model, level, f)
+    )
     weights = np.ones((gaussians, 1)) if model.scale_weights is None else model.scale_weights[level]
     terms = np.log(weights)
     for k, scale in np.ndindex(terms.shape):
         coefficients, log_std = (x[level, k] for x in model.emissions)
         log_std = log_std + stds[k] + 0.7 * (scale - (terms.shape[1] - 1) / 2)
-        terms[k, scale] += log_normal(coefficients, log_std, f, g)
+        terms[k, scale] += log_normal(coefficients, log_std, f, g - means)
     potentials = np.logaddexp.reduce(terms, axis=1)
     if model.mixing is not None:
         peak = potentials.max()
@@ -159,10 +184,7 @@ def factors(model, image):
         answers = zip(*(site(model, level, f[x], g[x]) for x in np.ndindex(grid)), strict=True)
         for results, answer in zip((potentials, transitions), answers, strict=True):
             results.append(np.reshape(answer, (*grid, *answer[0].shape)))
-    top = [np.asarray(x[0], float) for x in model.coarsest]
-    rest = sum(
-        log_normal(*top, np.zeros(0), pixel) for pixel in coarsest.reshape(-1, model.channels)
-    )
+    rest = coarsest_log_prob(model, coarsest)
     rest -= image.shape[0] * image.shape[1] * np.log(np.abs(np.asarray(model.scale, float))).sum()
     return potentials, transitions, rest
 

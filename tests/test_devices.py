@@ -31,6 +31,7 @@ def finished(*processes):
             process.kill()
 
 
+@pytest.mark.slow
 def test_several_devices_match_one():
     [(output, status)] = finished(spawn(4, "devices"))
     assert status == 0, output

@@ -13,7 +13,16 @@ BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
 ]
-LONG = {"building-blocks", "composition", "recognition", "restoration", "templates", "training"}
+LONG = {
+    "README",
+    "building-blocks",
+    "composition",
+    "recognition",
+    "restoration",
+    "sampling",
+    "templates",
+    "training",
+}
 
 
 @pytest.mark.parametrize(

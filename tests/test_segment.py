@@ -34,6 +34,7 @@ def test_from_scribbles_through_the_command(hipjax):
     assert "choose one" in hipjax("segment", "m.png", "-o", "o")[2]
 
 
+@pytest.mark.slow
 def test_unsupervised(key):
     agreement = (hj.segment.unsupervised(key, MOSAIC, 2) == TRUTH).mean()
     assert max(agreement, 1 - agreement) > 0.95

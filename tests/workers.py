@@ -25,6 +25,11 @@ def devices():
     phases = [hj.StepwiseEM(steps=1, updates=2, batch=512), *PHASES]
     model, shared = (hj.fit(key, images, CONFIG, phases=phases, mesh=x)[0] for x in (None, mesh))
     assert_close(shared, model, 1e-3)
+    stopped = (
+        hj.fit(key, images, CONFIG, phases=[hj.EarlyStopping(steps=2)], mesh=x)
+        for x in (None, mesh)
+    )
+    assert_close(*(history.objective for _, history in stopped), 0.02)
     for function in (hj.log_prob, hj.posterior, hj.e_step):
         assert_close(function(model, images, mesh=mesh), function(model, images), 1e-5)
     assert len(hj.log_prob(model, images, mesh=mesh).sharding.device_set) == 4

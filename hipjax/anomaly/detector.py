@@ -49,7 +49,7 @@ class Detector(NamedTuple):
 
 def skeleton(model: Model, scores: int) -> Detector:
     """The shapes of a detector's arrays."""
-    size, levels = (2 * cues.REACH + 1) ** 2 * model.channels, model.config.levels
+    size, levels = (2 * cues.REACH + 1) ** 2 * model.channels, model.config.depth
     places = (len(cues.STEPS) + levels, PLACES, PLACES)
     shapes = (len(cues.STEPS), size, size), places, places, (levels,), (levels, levels), (scores,)
     arrays: list[Any] = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]

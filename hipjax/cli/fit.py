@@ -19,7 +19,9 @@ def fit(
     paper: Annotated[
         bool, Option("--paper", help="The paper's plain tree: faster, weaker.")
     ] = False,
-    levels: Annotated[int, Option(help="Pyramid levels.")] = 5,
+    levels: Annotated[
+        int | None, Option(help="Pyramid levels. By default, to suit the images.")
+    ] = None,
     labels: Annotated[int | None, Option(help="Hidden labels on each level.")] = None,
     steps: Annotated[int | None, Option(min=1, help="Stop after this many steps.")] = None,
     *,
@@ -34,13 +36,14 @@ def fit(
     command is interrupted or killed, run it again and it resumes from OUTPUT.checkpoint.
     """
     runtime.check_output(output, force)
-    shape: dict[str, Any] = {"levels": levels} | ({} if labels is None else {"labels": labels})
+    given = {"levels": levels, "labels": labels}
+    shape: dict[str, Any] = {name: count for name, count in given.items() if count is not None}
     files = hj.io.open_folder(*folders, **vars(reading), progress=not quiet)
     bands = files.preparation.bands
     config = (hj.Config.paper if paper else hj.Config)(
         **shape, channels=None if bands == 1 else bands
     )
-    checkpoint = Checkpoint(output, files, (paper, shape, seed))
+    checkpoint = Checkpoint(output, files, (paper, {"levels": 5} | shape, seed))
     key, (start, history) = runtime.start(seed), checkpoint.read(force)
     done = 0 if history is None else len(history.objective)
     if not quiet:

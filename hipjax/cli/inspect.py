@@ -83,16 +83,16 @@ def _model(model: hj.Model) -> dict[str, Any]:
     from hipjax.hip.model import check_model
 
     check_model(model)
-    config = model.config
+    config, side = model.config, 2 * model.window.reach + 1
     is_gated = model.gates is not None and bool(np.any(model.gates.stds.weight))
     return {
         "kind": "HIP model",
         "channels": model.channels,
-        "levels": config.levels,
+        "levels": config.depth,
         "labels": list(config.label_counts),
         "gaussians_in_use": np.asarray(model.active).sum(-1).astype(int).tolist(),
-        "context": f"{2 * config.radius + 1} x {2 * config.radius + 1} coarser pixels, "
-        f"{config.neighbours} neighbours",
+        "context": f"{side} x {side} coarser pixels, "
+        f"{config.neighbours} neighbours{', position' if config.position else ''}",
         "gates": "trained" if is_gated else "none" if model.gates is None else "untrained",
         "mean": [float(f"{x:.5g}") for x in model.offset.tolist()],
         "typical_deviation": [float(f"{x:.5g}") for x in model.scale.tolist()],

@@ -55,9 +55,14 @@ class FixedLevel:
         mixing = np.eye(model.active.shape[1]) if model.mixing is None else model.mixing[level]
         self.transitions = _table(model.transitions[level][np.ix_(parents, labels)])
         self.mixing = _table(mixing[np.ix_(labels, components)])
-        self.labels, self.first, self.details = len(labels), 1 + channels, BANDS * channels
+        self.labels, self.details = len(labels), BANDS * channels
+        self.first = 1 + model.waves + channels
 
         self.is_finest = level == 0
+        self.bounds = None
+        if model.bounds is not None:
+            bounds = model.bounds.context[level, ..., None].astype(float) * 2**UNIT_BITS
+            self.bounds = np.rint(clamp(bounds, -LARGEST, LARGEST))
 
         coefficients, log_std = (x[level, components].swapaxes(0, 1) for x in model.emissions)
         size = coefficients.shape[-1]
@@ -74,7 +79,8 @@ class FixedLevel:
         self.network = None
         if model.gates is not None:
             groups = np.arange(self.details) * config.groups // self.details
-            self.network = _Network(at_level(model.gates, level), labels, components, groups)
+            own = at_level(model.gates, level)
+            self.network = _Network(own, labels, components, groups, model.prior.log_std[level])
 
     def code(
         self, x: np.ndarray, parents: np.ndarray, coder: Callable[[int, Forecast], np.ndarray]
@@ -89,10 +95,13 @@ class FixedLevel:
             coder: takes a detail's number and forecast, and returns its value.
         """
         labels, components, stds = self.ends
+        if self.bounds is not None:
+            np.clip(x[1 : -self.details], *self.bounds, out=x[1 : -self.details])
+        shifts = np.zeros(self.details)
         if self.network is None:
             outputs = np.zeros((stds + self.details, x.shape[1]))
         else:
-            outputs = self.network(x[1 : self.first], x[self.first : -self.details])
+            outputs, shifts = self.network(x[1 : self.first], x[self.first : -self.details])
             clamp(outputs[components:], -gates.MAX_LOG_STD * NAT, gates.MAX_LOG_STD * NAT)
         prior = _choose(parents, self.transitions, outputs[:labels])[0]
         prior, given, odds = _choose(prior, self.mixing, outputs[labels:components])
@@ -107,7 +116,8 @@ class FixedLevel:
             std = _dot(weights, np.maximum(width, abs(means - mean))) / total
             own = fixed.logarithm(np.floor(std), UNIT_BITS)
             variety = own - np.floor(_dot(weights, log_std) / total)
-            x[detail - self.details] = value = coder(detail, Forecast(mean, own, variety))
+            value = coder(detail, Forecast(mean + shifts[detail], own, variety)) - shifts[detail]
+            x[detail - self.details] = clamp(value, -LARGEST, LARGEST)
             if self.is_finest and detail == self.details - 1:
                 return prior[:0]
             cost += log_std
@@ -121,7 +131,7 @@ class FixedLevel:
 class _Network:
     """`gates.evaluate`, with all heads in one matrix and their outputs in steps of `1 / NAT`."""
 
-    def __init__(self, own: Any, labels: Any, components: Any, groups: Any):
+    def __init__(self, own: Any, labels: Any, components: Any, groups: Any, log_units: Any):
         self.whitening = fixed.significant(own.whitening, 17) / 2 ** (UNIT_BITS - 12)
         self.hidden = [_layer(weight, bias) for weight, bias in own.hidden]
         silent = jax.tree.map(np.zeros_like, own.stds)
@@ -132,8 +142,12 @@ class _Network:
             for parts in zip(*heads, strict=True)
         )
         self.heads = _layer(np.column_stack([weight, slope]), bias, NAT / 2**_ACTIVATION_BITS)
+        self.means = own.means and _layer(np.column_stack(own.means[::2]), own.means.bias)
+        log_units = np.rint(log_units.astype(float) * NAT) - LEAST_LOG
+        self.units = look_up(fixed.exponentials(UNIT_BITS - 4), log_units)[:, None]
 
-    def __call__(self, brightness: np.ndarray, contrast: np.ndarray) -> np.ndarray:
+    def __call__(self, brightness: np.ndarray, contrast: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The heads' outputs, and the gated means in the units of a site's vector."""
         one = 2**_ACTIVATION_BITS
         white = clamp(np.floor(self.whitening @ contrast), -(2**21), 2**21)
         least = int(gates.LEAST_ENERGY * 2**24)
@@ -143,8 +157,16 @@ class _Network:
         x = np.floor(np.concatenate([white * one / rms, brightness, log_energy]))
         for weight, bias in self.hidden:
             x = np.floor(clamp(weight @ x + bias, 0, 2**20))
-        weight, bias = self.heads
-        return np.floor(clamp(weight @ np.concatenate([x, log_energy]) + bias, -(2**20), 2**20))
+        x = np.concatenate([x, log_energy])
+
+        def read(weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+            return np.floor(clamp(weight @ x + bias, -(2**20), 2**20))
+
+        if self.means is None:
+            return read(*self.heads), np.zeros_like(self.units)
+        units = np.floor(self.units * rms / 2**12)  # Below 2**33, so the product is exact.
+        means = np.floor(read(*self.means) * units * (2**4 / one))
+        return read(*self.heads), clamp(means, -LARGEST, LARGEST)
 
 
 def _layer(weight: np.ndarray, bias: np.ndarray, gain: float = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -172,7 +194,7 @@ def _table(rows: np.ndarray) -> np.ndarray:
 
 def _labels(model: Model, level: int) -> np.ndarray:
     """Those in use. Above the roots there is one."""
-    if level == model.config.levels:
+    if level == model.config.depth:
         return np.arange(1)
     if model.mixing is None:
         return np.flatnonzero(model.active[level] > 0)
@@ -196,7 +218,7 @@ def checked_prior(prior: Model) -> Model:
 def identity(prior: Model) -> bytes:
     """Eight bytes that depend on all that the codec reads of a model from `checked_prior`."""
     config = prior.config
-    digest = hashlib.sha256(bytes([config.levels, config.radius, config.neighbours or 0]))
+    digest = hashlib.sha256(bytes([config.depth, config.radius or 0, config.neighbours or 0]))
     # Streams name their prior by this, so these arrays and their order can never change.
     parts = [prior.offset, prior.scale, prior.emissions.coefficients, prior.emissions.log_std]
     parts_too = [prior.transitions, prior.mixing, prior.scale_weights]
@@ -207,6 +229,9 @@ def identity(prior: Model) -> bytes:
         ]
         heads = filter(None, (own.labels, own.components, own.stds, own.details))
         parts_too += [x for head in heads for x in (head.weight, head.bias, head.slope)]
-    for part in (*parts, *parts_too, prior.active, config.label_counts):
+    later = [prior.bounds and prior.bounds.context]
+    if own is not None and own.means is not None:
+        later += [*own.means, prior.prior.log_std]
+    for part in (*parts, *parts_too, prior.active, config.label_counts, *later):
         digest.update(b"" if part is None else np.asarray(part, "<f4").tobytes())
     return digest.digest()[:8]

@@ -37,7 +37,7 @@ def walk(
 ) -> np.ndarray:
     """Write the integers `planes`, `[channels, *shape]`, or with None read them."""
     levels, reading = (
-        [FixedLevel(prior, n) for n in range(prior.config.levels)],
+        [FixedLevel(prior, n) for n in range(prior.config.depth)],
         _reading(prior, units),
     )
     given: list[np.ndarray | None] = [None] * len(levels)
@@ -100,7 +100,7 @@ def _level(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The details `[3 * channels, h, w]` of one level, and the posterior of its labels."""
     channels, height, width = coarse.shape
-    window, earlier = context.window(reading.prior.config.radius), reading.prior.neighbours
+    window, earlier = reading.prior.window, reading.prior.neighbours
     margin, count = max(window.reach, earlier.reach), BANDS * channels
     planes = np.zeros((channels + count, height + 2 * margin, width + 2 * margin), np.int32)
     planes[:channels] = np.pad(coarse, [(0, 0), (margin, margin), (margin, margin)], "edge")
@@ -148,6 +148,8 @@ def _level(
         around = x[1 + channels : 1 + pixels.size].reshape(-1, channels, len(at))
         around -= x[1 : 1 + channels]
         x = fixed.clamp(x * gains + shifts, -LARGEST, LARGEST)
+        if reading.prior.waves:
+            x = np.concatenate([x[:1], _waves(rows, height), _waves(columns, width), x[1:]])
         posterior = level.code(
             x,
             parents[:, rows >> 1, columns >> 1].astype(float),
@@ -156,6 +158,12 @@ def _level(
         if not level.is_finest:
             beliefs[:, rows, columns] = posterior
     return inside, beliefs
+
+
+def _waves(places: np.ndarray, length: int) -> np.ndarray:
+    """`context.waves` along one axis, in the units of a site's vector."""
+    phases = np.outer(np.arange(1, context.WAVES + 1), 2 * places + 1) % (4 * length)
+    return (abs(phases - 2 * length) - length << UNIT_BITS) // length
 
 
 def _wavefronts(height: int, width: int, slope: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -105,6 +105,19 @@ def within(
     return masks[0][..., None] & masks[1][..., None, :]
 
 
+def shifted(planes: Planes, shifts: Int[Array, "N 2"]) -> Planes:
+    """Without each image's first rows and columns. A tile's core moves on by as many."""
+
+    def moved(x: Array) -> Array:
+        wide = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, n) for n in x.shape[-2:]])
+        starts = jnp.pad(shifts, [(0, 0), (x.ndim - 3, 0)])
+        return jax.vmap(lambda one, at: jax.lax.dynamic_slice(one, at, x.shape[1:]))(wide, starts)
+
+    pixels, missing = jax.tree.map(moved, (planes.pixels, planes.missing))
+    sizes = jnp.maximum(planes.extent - shifts, 0)
+    return planes._replace(pixels=pixels, missing=missing, sizes=sizes)
+
+
 def grid_of(batch: Batch, channels: int | None) -> tuple[int, ...]:
     """The `[..., H, W]` part of the images' shape."""
     return batch.images.shape[: -1 if channels else None]

@@ -31,12 +31,15 @@ def priorities(seed: int, *names: np.ndarray) -> np.ndarray:
 
 
 def draw[Tree](
-    parts: Iterable[tuple[np.ndarray, Tree]], capacity: int, mesh: Mesh | None = None
+    parts: Iterable[tuple[np.ndarray, Tree]],
+    capacity: int,
+    mesh: Mesh | None = None,
+    padded: bool = False,
 ) -> tuple[Tree, int]:
     """At most `capacity` rows of pytrees, in the order of their priorities; and how many came.
 
-    Rows of priority `NEVER` do not count. Rows of zeros follow, up to a power of two. The choice is
-    made on the host, and the rows stay on the device.
+    Rows of priority `NEVER` do not count. Rows of zeros follow, up to a power of two, or to the
+    capacity if `padded`. The choice is made on the host, and the rows stay on the device.
     """
     sample, held, seen = None, np.full(capacity, NEVER), 0
     for drawn, part in parts:
@@ -55,7 +58,7 @@ def draw[Tree](
     table = np.array(devices.over_hosts(mesh, table.view(np.uint32))).view(np.uint64)
     seen = int(table[:, -1].sum())
     owners, slots = np.divmod(np.argsort(table[:, :-1], None)[: min(seen, capacity)], capacity)
-    places = np.full(power_of_two(len(slots)), capacity, np.int32)
+    places = np.full(capacity if padded else power_of_two(len(slots)), capacity, np.int32)
     places[: len(slots)] = np.where(owners == host, slots, capacity)
     return jax.device_put(devices.over_hosts(mesh, take(sample, places))), seen
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from hipjax._core.numerics import ceil_div, divide, pad_to
 from hipjax.data.batch import Planes, within
 from hipjax.data.buckets import Halo
-from hipjax.hip import context
+from hipjax.hip import coarsest, context
 from hipjax.hip.config import Config
 from hipjax.hip.model import Model
 from hipjax.pyramid import lifting, transform
@@ -25,11 +25,13 @@ class Bands(NamedTuple):
         coarse: the coarser image, with a margin that repeats its true edges.
         details: band by band, with a margin of zeros if neighbours are in the context.
         usable: the sites that depend on no missing pixel; None if no pixel is missing.
+        positions: as in `context.positions`; None if the model does not read them.
     """
 
     coarse: Array
     details: Array
     usable: Array | None
+    positions: Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +41,8 @@ class Analysis:
 
     Attributes:
         levels: finest first.
-        coarsest: the coarsest image `[N, channels, h, w]`, which has a pixel for each tree.
+        coarsest: `[N, planes, h, w]`, each tree's coarsest pixel, after its neighbours.
+        borders: `[N, h, w]`, the number of that pixel's Gaussian.
         trees: `[N, h, w]`, those that are neither padding nor in a tile's margin.
         roots: those of them whose coarsest pixel counts.
         values: `[N, h, w]`, how many values the density covers in each tree.
@@ -53,6 +56,7 @@ class Analysis:
 
     levels: list[Bands]
     coarsest: Array
+    borders: Array
     trees: Array
     roots: Array
     values: Array
@@ -84,7 +88,9 @@ def analyse(model: Model, planes: Planes) -> Analysis:
         image = jnp.where(within(image.shape[2:], sizes), image, 0)
     spoiled = None if planes.missing is None else planes.missing[:, None]
     levels, grids, extent, usable = [], [], planes.extent, None
-    for _ in range(config.levels):
+    whole = extent if planes.window is None else planes.window.whole
+    origin = jnp.zeros_like(extent) if planes.window is None else planes.window.origin
+    for level in range(1, config.depth + 1):
         image, details = transform.bands_of(image, wavelet, sizes)
         if spoiled is not None:
             coarse, bands, _ = transform.split(spoiled.astype(model.dtype), wavelet.reach(), sizes)
@@ -92,28 +98,47 @@ def analyse(model: Model, planes: Planes) -> Analysis:
             usable = ~_dependents(model, spoiled, (bands > 0).any(2))
         sizes = transform.level_sizes(sizes, 1)
         details = with_zeros(lax.collapse(details.swapaxes(1, 2), 1, 3), model.neighbours.reach)
-        levels.append(Bands(with_edges(image, config.radius, sizes), details, usable))
         grids.append(image.shape[-2:])
+        at = jnp.indices(grids[-1], jnp.int32)[None] + (origin >> level)[..., None, None]
+        sites = ceil_div(whole, 1 << level)[..., None, None]
+        positions = context.positions(at, sites, model.dtype) if config.position else None
+        levels.append(
+            Bands(with_edges(image, model.window.reach, sizes), details, usable, positions)
+        )
 
-    trees = planes.in_core(2**config.levels)
-    roots = trees if spoiled is None else trees & ~spoiled[:, 0]
-    log_det = _log_det(model, extent if planes.window is None else planes.window.whole)
+    trees = planes.in_core(2**config.depth)
+    widths = image.shape[-1] if sizes is None else sizes[:, 0, 1]
+    with_neighbours = functools.partial(coarsest.with_neighbours, model, widths=widths)
+    borders = coarsest.borders(model, *jnp.indices(trees.shape, jnp.int32)[1:])
+    roots = trees if spoiled is None else trees & ~with_neighbours(spoiled).any(1)
+    log_det = _log_det(model, whole)
     weights = jnp.ones_like(log_det) if planes.weights is None else planes.weights
     values = model.channels * jnp.where(trees, _values(levels, roots, extent), 0)
     values, weights = values.astype(model.dtype), weights.astype(model.dtype)
     shape, tiled = planes.pixels.shape[2:] if sizes is None else None, planes.window is not None
     return Analysis(
-        levels, image, trees, roots, values, log_det, extent, weights, tuple(grids), shape, tiled
+        levels,
+        with_neighbours(image),
+        borders,
+        trees,
+        roots,
+        values,
+        log_det,
+        extent,
+        weights,
+        tuple(grids),
+        shape,
+        tiled,
     )
 
 
 @functools.cache
 def halo_of(config: Config) -> Halo:
     """How many pixels beyond its own a tree can depend on, in whole trees."""
-    steps, side = lifting.resolve(config.pyramid).steps, 2**config.levels
+    steps, side = lifting.resolve(config.pyramid).steps, 2**config.depth
     lifted = sum(max(-step.start, step.start + len(step.weights) - 1) for step in steps)
-    neighbours = context.earlier(config.neighbours or 0).reach
-    return Halo((max(config.radius, neighbours) + 2 * lifted) * side, side)
+    neighbours = context.earlier(max(config.neighbours or 0, config.coarsest_neighbours)).reach
+    return Halo((max(config.radius or 0, neighbours) + 2 * lifted) * side, side)
 
 
 def inner(analysis: Analysis, margin: int) -> Analysis:
@@ -126,11 +151,10 @@ def inner(analysis: Analysis, margin: int) -> Analysis:
 
     top, shape = len(analysis.levels) - 1, tuple(n - 2 * margin for n in analysis.shape)
     by_tree: dict[str, Any] = {
-        x: cut(top, getattr(analysis, x)) for x in ("coarsest", "trees", "roots", "values")
+        x: cut(top, getattr(analysis, x))
+        for x in ("coarsest", "borders", "trees", "roots", "values")
     }
-    levels = [
-        Bands(cut(n, x.coarse), cut(n, x.details), None) for n, x in enumerate(analysis.levels)
-    ]
+    levels = [jax.tree.map(functools.partial(cut, n), x) for n, x in enumerate(analysis.levels)]
     grids, extent = (
         tuple(transform.level_shape(shape, n + 1) for n in range(top + 1)),
         analysis.extent - 2 * margin,
@@ -152,7 +176,7 @@ def with_zeros(planes: Array, margin: int) -> Array:
 
 
 def _log_det(model: Model, sizes: Array) -> Array:
-    wavelet, levels = lifting.resolve(model.config.pyramid), model.config.levels
+    wavelet, levels = lifting.resolve(model.config.pyramid), model.config.depth
     heights, widths = ceil_div(
         sizes.T[..., None], 2 ** np.arange(levels + 1, dtype=np.int32)[None, None]
     )
@@ -184,9 +208,8 @@ def _values(levels: list[Bands], roots: Array, extent: Array) -> Array:
 
 def _dependents(model: Model, coarse: Array, details: Array) -> Array:
     """The sites that read a marked coarse pixel, or their own or a neighbour's marked details."""
-    around = context.window(model.config.radius)
     seen = [
         context.gather(with_zeros(marks, offsets.reach), offsets).any(0)
-        for marks, offsets in [(coarse, around), (details, model.neighbours)]
+        for marks, offsets in [(coarse, model.window), (details, model.neighbours)]
     ]
     return details | seen[0] | seen[1]

@@ -20,14 +20,25 @@ _RANGES = {
     "radius": (0, 8),
     "neighbours": (0, len(NEIGHBOURS)),
     "gates": (1, 1024),
+    "coarsest_neighbours": (0, len(NEIGHBOURS)),
 }
 
 # A Gaussian's parameters grow with the square of the channels, so more channels get fewer.
 _BY_CHANNELS: dict[float, dict[str, Any]] = {
-    1: {"labels": 8, "components": 32, "neighbours": 6, "scales": 1},
-    4: {"labels": 8, "components": 16, "neighbours": 4, "scales": 1},
-    math.inf: {"labels": 4, "components": 4, "neighbours": 2, "scales": 4},
+    1: {"labels": 8, "components": 32, "radius": 2, "neighbours": 10, "scales": 1},
+    4: {"labels": 8, "components": 16, "radius": 1, "neighbours": 4, "scales": 1},
+    math.inf: {"labels": 4, "components": 4, "radius": 1, "neighbours": 2, "scales": 4},
 }
+
+USUAL_LEVELS = 5
+
+WITHOUT_EXTRAS: dict[str, Any] = {
+    "position": False,
+    "gated_means": False,
+    "bounded": False,
+    "coarsest_neighbours": 0,
+}
+"""What the paper's model leaves out, as does any model whose file does not name these fields."""
 
 
 @jax.tree_util.register_static
@@ -35,7 +46,9 @@ _BY_CHANNELS: dict[float, dict[str, Any]] = {
 class Config:
     """A HIP model's structure and prior. It is static: pass it through `jit` like any argument.
 
-    `labels`, `components`, `scales` and `neighbours` left at None suit the number of channels.
+    `labels`, `components`, `scales`, `radius` and `neighbours` left at None suit the number of
+    channels. `levels` and `position` left at None are chosen by `fit` from the images; `init`
+    takes five levels and no position.
 
     Attributes:
         levels: pyramid levels. A tree of labels covers `2**levels` pixels each way.
@@ -44,7 +57,7 @@ class Config:
             label is one Gaussian.
         scales: each Gaussian is a mixture of this many copies at different stds.
         grow: "mdl" or "aic" lets the data choose how many of the Gaussians each level uses.
-            With None, all are used.
+            With None, all are used. "auto" is "mdl" without gates and None with them.
         channels: the images' channel count. By default it is taken from the training images.
         pyramid: a `Lifting`, or "haar", "gaussian", "cdf53" or "cdf97".
         radius: the context is a window of `2 * radius + 1` coarser pixels each way.
@@ -52,22 +65,31 @@ class Config:
         neighbours: how many earlier sites of the same level add their details to the context.
         gates: hidden widths of the network by which the context adjusts transitions, mixture
             weights and stds; None for no gates.
+        gated_means: whether that network also moves the means.
+        position: whether a site's place in the image is part of its context, for aligned objects.
+        bounded: whether contexts are clipped to the range seen in training, so that samples cannot
+            run away.
+        coarsest_neighbours: on how many earlier pixels each one of the coarsest image depends.
         prior: how many imaginary sites, distributed like the whole level, each Gaussian has seen.
             0 gives the paper's maximum likelihood.
         floor: the least std of a detail, as a fraction of its RMS over the whole level.
     """
 
-    levels: int = 5
+    levels: int | None = None
     labels: int | Sequence[int] | None = None
     components: int | None = None
     scales: int | None = None
-    grow: Literal["mdl", "aic"] | None = "mdl"
+    grow: Literal["auto", "mdl", "aic"] | None = "auto"
     channels: int | None = None
     pyramid: lifting.Lifting | str = "haar"
-    radius: int = 1
+    radius: int | None = None
     context: Context = neighbourhood
     neighbours: int | None = None
-    gates: tuple[int, ...] | None = (48, 32)
+    gates: tuple[int, ...] | None = (64, 48)
+    gated_means: bool = True
+    position: bool | None = None
+    bounded: bool = True
+    coarsest_neighbours: int = 10
     prior: float = 4.0
     floor: float = 3e-3
 
@@ -76,14 +98,18 @@ class Config:
         canonical: dict[str, Any] = {
             name: _whole(name, getattr(self, name))
             for name in _RANGES
-            if name in ("levels", "radius") or getattr(self, name) is not None
+            if name == "coarsest_neighbours" or getattr(self, name) is not None
         }
         if isinstance(labels := canonical.get("labels"), tuple):
-            if len(labels) != self.levels:
+            canonical.setdefault("levels", _whole("levels", len(labels)))
+            if len(labels) != canonical["levels"]:
                 raise ValueError(f"labels: expected one count or {self.levels}, got {len(labels)}")
             canonical["labels"] = labels[0] if len(set(labels)) == 1 else labels
-        if self.grow not in ("mdl", "aic", None):
-            raise ValueError(f"grow: expected 'mdl', 'aic' or None, got {self.grow!r}")
+        if self.grow not in ("auto", "mdl", "aic", None):
+            raise ValueError(f"grow: expected 'auto', 'mdl', 'aic' or None, got {self.grow!r}")
+        for name in ("gated_means", "position", "bounded"):
+            if getattr(self, name) not in (False, True, *[None] * (name == "position")):
+                raise ValueError(f"{name}: expected True or False, got {getattr(self, name)!r}")
         if not 0 <= self.prior < math.inf:
             raise ValueError(f"prior: expected a finite number, at least 0, got {self.prior}")
         if not 0 < self.floor < math.inf:
@@ -106,23 +132,34 @@ class Config:
         plain: dict[str, Any] = {
             "components": 0,
             "scales": 1,
+            "radius": 1,
             "neighbours": 0,
             "gates": None,
             "grow": None,
         }
-        return cls(levels=levels, labels=labels, **(plain | options))
+        return cls(levels=levels, labels=labels, **(plain | WITHOUT_EXTRAS | options))
 
     def resolved(self, channels: int | None) -> Config:
         """The config of a model for these images, with nothing left to choose."""
         suited = next(row for most, row in _BY_CHANNELS.items() if (channels or 1) <= most)
+        suited = suited | {"levels": USUAL_LEVELS, "position": False}
+        if self.context is not neighbourhood:  # A user's function expects one size of window.
+            suited["radius"] = 1
         unset = {name: value for name, value in suited.items() if getattr(self, name) is None}
+        if self.grow == "auto":
+            unset["grow"] = "mdl" if self.gates is None else None
         return dataclasses.replace(self, channels=channels, **unset)
+
+    @property
+    def depth(self) -> int:
+        """The number of levels, also where that has been left open."""
+        return self.levels or USUAL_LEVELS
 
     @property
     def label_counts(self) -> tuple[int, ...]:
         """The most labels that each level can use."""
         labels: Any = self.resolved(self.channels).labels
-        return (labels,) * self.levels if isinstance(labels, int) else labels
+        return (labels,) * self.depth if isinstance(labels, int) else labels
 
     @property
     def groups(self) -> int:
@@ -137,7 +174,7 @@ class Config:
     def gaussian_counts(self) -> tuple[int, ...]:
         """The most Gaussians that each level can use."""
         components = self.resolved(self.channels).components
-        return (components,) * self.levels if components else self.label_counts
+        return (components,) * self.depth if components else self.label_counts
 
 
 def _whole(name: str, value: Any) -> Any:

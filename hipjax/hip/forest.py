@@ -50,7 +50,7 @@ def map_trees(
     Returns the sum of `totals`, and the leaves of `by_site`, `[..., sites]`, for the whole batch.
     `floats_per_site` is the size of the function's largest array, and sets that of the chunks.
     """
-    trees, sides = analysis.trees.size, layout.sides(model.config.levels)
+    trees, sides = analysis.trees.size, layout.sides(model.config.depth)
     worked, is_padded = analysis.trees.ravel(), analysis.shape is None and not analysis.dense
     weights = jnp.where(analysis.trees, analysis.weights[:, None, None], 0).ravel()
     rank = order = jnp.arange(trees, dtype=jnp.int32)
@@ -94,18 +94,29 @@ def trees_of(model: Model, planes: Planes) -> Analysis:
     Trees with no data get weight zero.
     """
     analysis = analyse(widened(model, planes.pixels.dtype), planes)
-    (count, down, across), sides = analysis.trees.shape, layout.sides(model.config.levels)
+    (count, down, across), sides = analysis.trees.shape, layout.sides(model.config.depth)
     levels, extent = _cut(analysis, jnp.arange(count * down * across, dtype=jnp.int32))
     if planes.missing is None:  # Trees of all batches must be alike.
         usable = (jnp.ones((len(extent), 1, side, side), bool) for side in sides)
         levels = [x._replace(usable=own) for x, own in zip(levels, usable, strict=True)]
     coarsest = jnp.moveaxis(analysis.coarsest, 1, -1).reshape(len(extent), -1, 1, 1)
-    trees, roots, values = (
-        x.reshape(-1, 1, 1) for x in (analysis.trees, analysis.roots, analysis.values)
+    borders, trees, roots, values = (
+        x.reshape(-1, 1, 1)
+        for x in (analysis.borders, analysis.trees, analysis.roots, analysis.values)
     )
     log_det, weights = (x.repeat(down * across) for x in (analysis.log_det, analysis.weights))
     weights, grids = jnp.where(values.ravel() > 0, weights, 0), tuple((n, n) for n in sides)
-    return Analysis(levels, coarsest, trees, roots, values, log_det, extent, weights, grids, None)
+    return Analysis(
+        levels, coarsest, borders, trees, roots, values, log_det, extent, weights, grids, None
+    )
+
+
+def vectors(model: Model, windows: Array, details: Array, positions: Array | None = None) -> Array:
+    """Those of `regression`, from `[offsets, planes, sites]`. A site's own details come last."""
+    regressors = context.evaluate(model.config.context, windows)
+    if positions is not None:
+        regressors = jnp.concatenate([context.waves(positions[0]), regressors])
+    return regression.stack(regressors, lax.collapse(details, 0, 2))
 
 
 def _cut(analysis: Analysis, numbers: Array) -> tuple[list[Bands], Array]:
@@ -133,15 +144,11 @@ def _cut(analysis: Analysis, numbers: Array) -> tuple[list[Bands], Array]:
 def _sites(
     model: Model, levels: list[Bands], extent: Array, shape: tuple[int, ...] | None
 ) -> Tiers[Sites]:
-    here, around = context.window(0), context.window(model.config.radius)
+    here, around = context.window(0), model.window
     neighbours_then_own = context.Offsets(*np.concatenate([model.neighbours, here], axis=1))
-    coarse, details, usable = zip(
+    coarse, details, usable, positions = zip(
         *jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), levels), strict=True
     )
-
-    def vectors(windows: Array, details: Array) -> Array:
-        regressors = context.evaluate(model.config.context, windows)
-        return regression.stack(regressors, lax.collapse(details, 0, 2))
 
     def sites(x: Array, places: Array, usable: Array | None = None) -> Sites:
         exist = lax.collapse((places[..., None] < extent.T[None, :, None]).all(1), 1)
@@ -149,7 +156,9 @@ def _sites(
             return Sites(x, None, exist[0])
         return Sites(x, exist[1:] if usable is None else exist[1:] & usable[0], exist[0])
 
-    x = tiers.each(vectors, _read(coarse, around), _read(details, neighbours_then_own))
+    read = [_read(coarse, around), _read(details, neighbours_then_own)]
+    read += [] if positions[0] is None else [_read(positions, here)]
+    x = tiers.each(functools.partial(vectors, model), *read)
     masks = [] if usable[0] is None else [_read(usable, here)]
     return tiers.each(sites, x, _places(len(levels), shape), *masks)
 

@@ -104,7 +104,7 @@ def _trained(gates: Gates) -> dict[str, PyTree]:
 def _directions(model: Model) -> Array:
     """Rows `[levels, size, size]` that take a site's vector to uncorrelated values of unit size."""
     rows = jax.vmap(regression.whitening)(model.prior.moments[:, -1])
-    # The constant and the brightness do not shrink in calm regions as all other regressors do, so
-    # a full step along them would swamp a calm label's std.
-    gentle = jnp.arange(rows.shape[-1]) <= model.channels
+    # The constant, position and brightness do not shrink in calm regions as other regressors do,
+    # so a full step along them would swamp a calm label's std.
+    gentle = jnp.arange(rows.shape[-1]) <= model.waves + model.channels
     return rows * jnp.where(gentle, 0.05, 1).astype(rows.dtype)[None, :, None]

@@ -1,4 +1,4 @@
-"""Gates: a small network that reads a site's context and adjusts its labels' odds and stds.
+"""Gates: a small network that reads a site's context and adjusts its labels' odds and Gaussians.
 
 The context is known before the site is generated, so any function of it keeps inference exact.
 """
@@ -47,12 +47,14 @@ class Gates(NamedTuple):
     """A network for each level. All arrays have the levels as their first axis.
 
     Attributes:
-        whitening: decorrelates the context, less its first `channels` values, which are taken as
-            brightness. It is measured, not trained.
+        whitening: decorrelates the context, less its first values, which are taken as position
+            and brightness. It is measured, not trained.
         hidden: rectified linear layers.
         labels, components: each one's log-odds. `components` is None where they are the labels.
         stds: what to add to all log-stds of each Gaussian.
         details: what to add, in all Gaussians, to those of each group of details.
+        means: what to add to each detail's mean, in proportion to the context's contrast; None if
+            the means are not gated.
     """
 
     whitening: Array
@@ -61,6 +63,12 @@ class Gates(NamedTuple):
     components: Head | None
     stds: Head
     details: Head
+    means: Head | None = None
+
+    @property
+    def heads(self) -> list[Head]:
+        found = self.labels, self.components, self.stds, self.details, self.means
+        return [head for head in found if head is not None]
 
 
 class GateOutputs(NamedTuple):
@@ -70,6 +78,7 @@ class GateOutputs(NamedTuple):
     components: Array | None
     stds: Array
     details: Array
+    means: Array | None
 
 
 class Tilt(NamedTuple):
@@ -87,6 +96,7 @@ def closed(
     labels: int,
     components: int | None,
     groups: int,
+    means: int | None,
 ) -> Gates:
     """Gates that change nothing, given `whitening` of shape `[levels, size, size]`."""
 
@@ -99,14 +109,14 @@ def closed(
     sizes = [whitening.shape[-1] + channels + 1, *widths]
     hidden = tuple(Layer(zeros(n, m), zeros(n)) for m, n in zip(sizes, widths, strict=False))
     own = head(components) if components else None
-    return Gates(whitening, hidden, head(labels), own, head(components or labels), head(groups))
+    stds, shifts = head(components or labels), head(means) if means else None
+    return Gates(whitening, hidden, head(labels), own, stds, head(groups), shifts)
 
 
 @jax.jit
 def are_closed(gates: Gates) -> Array:
     """Whether they change nothing."""
-    heads = gates.labels, gates.components, gates.stds, gates.details
-    return ~jnp.stack([part.any() for part in jax.tree.leaves(heads)]).any()
+    return ~jnp.stack([part.any() for part in jax.tree.leaves(gates.heads)]).any()
 
 
 def randomised(key: Array, gates: Gates) -> Gates:
@@ -122,7 +132,7 @@ def randomised(key: Array, gates: Gates) -> Gates:
 def following_contrast(gates: Gates) -> Gates:
     """Closed gates, but with all stds following the context's contrast, as in most images.
 
-    A model that EM fits to a few calm images is otherwise far too sure of itself on busier ones.
+    A model of a few calm images is otherwise far too sure of itself on busier ones.
     """
     slope = jnp.full_like(gates.stds.slope, CONTRAST_SLOPE)
     return gates._replace(stds=gates.stds._replace(slope=slope))
@@ -152,6 +162,7 @@ def evaluate(gates: Gates, context: Float[Array, "context sites"]) -> GateOutput
         None if gates.components is None else read(gates.components),
         jnp.clip(read(gates.stds), -MAX_LOG_STD, MAX_LOG_STD),
         jnp.clip(read(gates.details), -MAX_LOG_STD, MAX_LOG_STD),
+        None if gates.means is None else read(gates.means) * jnp.sqrt(energy),
     )
 
 
@@ -173,11 +184,7 @@ def exposure(tilt: Tilt, given: Array) -> Array:
 
 def log_prior(gates: Gates, sites: Float[Array, " levels"]) -> Array:
     """The penalty on the weights, given how many sites each level is trained on."""
-    heads = [
-        head
-        for head in (gates.labels, gates.components, gates.stds, gates.details)
-        if head is not None
-    ]
+    heads = gates.heads
     weights = [layer.weight for layer in gates.hidden] + [head.weight for head in heads]
     # Slopes are few and matter most, so they are held loosely.
     weights += [0.1 * head.slope[..., None] for head in heads]

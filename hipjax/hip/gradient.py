@@ -113,7 +113,7 @@ def penalised(model: Model, mean: Array, values: Array) -> tuple[Array, Array]:
     objective = mean + log_prior(model) / values
     if model.gates is None:
         return -objective, objective
-    share = 0.25 ** jnp.arange(1, model.config.levels + 1, dtype=mean.dtype) / model.channels
+    share = 0.25 ** jnp.arange(1, model.config.depth + 1, dtype=mean.dtype) / model.channels
     return -objective - gates.log_prior(model.gates, share * values) / values, objective
 
 

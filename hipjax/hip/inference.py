@@ -60,6 +60,16 @@ def posterior(model: Model, planes: Planes) -> tuple[Map, ...]:
     return _maps([x[..., :n] for x, n in zip(grids, model.config.label_counts, strict=True)])
 
 
+def likelihoods(model: Model, planes: Planes) -> list[Array]:
+    """Equation 5's `u` on each level, `[N, h, w, labels]`, up to a factor for each site."""
+
+    def recursion(potentials: Tiers[Array], parameters: Tiers, _: Tiers[Sites]) -> Tiers[Array]:
+        ups = recursions.upward(potentials, transitions(parameters))
+        return tiers.each(lambda up: up.likelihood, ups)
+
+    return _grids(recursion, *analysed(model, planes), padding=1)
+
+
 def most_probable_labels(model: Model, planes: Planes) -> tuple[Map, ...]:
     def recursion(potentials: Tiers[Array], parameters: Tiers, sites: Tiers[Sites]) -> Tiers[Array]:
         real = tiers.each(lambda level: level.real, sites)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hipjax._core.numerics import contract, exp
-from hipjax.hip import gates, regression
+from hipjax._core.numerics import contract, exp, repeat_to
+from hipjax.hip import coarsest, gates, regression
 from hipjax.hip.analysis import Analysis
 from hipjax.hip.forest import Sites
 from hipjax.hip.gates import Gates, Tilt
@@ -26,12 +26,14 @@ class Factors(NamedTuple):
     A field is None where the model lacks that ingredient.
 
     Attributes:
+        x: the vectors that the Gaussians saw, with a clipped context and less any gated means.
         transition: how the gates tilt the transitions.
         mixture, mixing: the sum over each label's components, and how the gates tilt it.
         scales: the posterior of each scale given the Gaussian, `[scales, gaussians, sites]`.
         precision: `[gaussians, groups or 1, sites]`, the expected factor from gates and scales.
     """
 
+    x: Array
     transition: Tilt | None
     mixture: recursions.Upward | None
     mixing: Tilt | None
@@ -45,6 +47,8 @@ class LevelParameters(NamedTuple):
     Attributes:
         parents: the prior probabilities of the parents' labels.
         least: `[gaussians, groups]`, the least that the gates may add to a log-std.
+        units: `[details]`, those of the gated means.
+        bounds: `[2, context]`, or None.
     """
 
     whitener: regression.Whitener
@@ -52,6 +56,8 @@ class LevelParameters(NamedTuple):
     parents: Array
     gates: Gates | None
     least: Array
+    units: Array
+    bounds: Array | None
 
 
 def parameters(model: Model) -> LevelParameters:
@@ -64,6 +70,8 @@ def parameters(model: Model) -> LevelParameters:
         recursions.parent_marginals(table.transitions),
         model.gates,
         least.reshape(*least.shape[:2], model.config.groups, -1).max(-1),
+        jnp.exp(model.prior.log_std),
+        model.bounds and model.bounds.context,
     )
 
 
@@ -80,12 +88,19 @@ def factors(
     transition is `table[b, a] * weight[a] / normaliser[b]`. Its weight goes into the site's
     potential and its normaliser into the parent's, so the recursions know nothing of gates.
     """
-    levels = tiers.each(_level, parameters, sites)
+    levels = tiers.each(of_level, parameters, sites)
     potentials, normalisers, rest = (tiers.each(operator.itemgetter(n), levels) for n in range(3))
     if normalisers.peeled[0] is not None:
         below = tiers.children(normalisers, lambda z: jnp.log(layout.pool(z, jnp.multiply)))
         potentials = tiers.each(lambda x, z: x if z is None else x - z, potentials, below)
     return potentials, rest
+
+
+def clipped(parameters: LevelParameters, context: Array) -> Array:
+    """A bound is a function of earlier values like any other, so the density stays exact."""
+    return (
+        context if parameters.bounds is None else jnp.clip(context, *parameters.bounds[..., None])
+    )
 
 
 def gate_outputs(
@@ -99,17 +114,26 @@ def gate_outputs(
     pairs = zip(parameters.least.T, outputs.details, strict=True)
     bounds = (own[:, None] - added[None] for own, added in pairs)
     outputs = outputs._replace(stds=functools.reduce(jnp.maximum, bounds, outputs.stds))
+    if outputs.means is not None:
+        means = outputs.means * parameters.units[:, None]
+        means = means if present is None else jnp.where(repeat_to(present, len(means), 0), means, 0)
+        outputs = outputs._replace(means=means)
     if present is None:
         return outputs
     return jax.tree.map(lambda x: jnp.where(present.any(0, keepdims=True), x, 0), outputs)
 
 
-def _level(parameters: LevelParameters, sites: Sites) -> tuple[Array, Array | None, Factors]:
+def of_level(parameters: LevelParameters, sites: Sites) -> tuple[Array, Array | None, Factors]:
     """The sites' own log-potentials, the gated transitions' normalisers, and the rest."""
     table, details = parameters.tables, len(parameters.whitener.rows)
-    outputs = gate_outputs(parameters, sites.x[1:-details], sites.present)
+    x, context = sites.x, clipped(parameters, sites.x[1:-details])
+    outputs = gate_outputs(parameters, context, sites.present)
+    if outputs is not None and outputs.means is not None:
+        x = regression.stack(context, x[-details:] - outputs.means)
+    elif parameters.bounds is not None:
+        x = regression.stack(context, x[-details:])
     stretch = None if outputs is None else outputs.details
-    peak, distance = regression.log_density(parameters.whitener, sites.x, sites.present, stretch)
+    peak, distance = regression.log_density(parameters.whitener, x, sites.present, stretch)
     dimension: Array | int = details
     if sites.present is not None:
         dimension = sites.present.sum(0, peak.dtype)[None] * (details // len(sites.present))
@@ -140,7 +164,7 @@ def _level(parameters: LevelParameters, sites: Sites) -> tuple[Array, Array | No
         normaliser = transition.normaliser * (1 / mean)
     if precision is not None:
         precision = precision[:, None] * (1 if stretch is None else exp(-2 * stretch)[None])
-    return log_potential, normaliser, Factors(transition, mixture, mixing, scales, precision)
+    return log_potential, normaliser, Factors(x, transition, mixture, mixing, scales, precision)
 
 
 def _over_scales(
@@ -171,15 +195,22 @@ def floats_per_site(model: Model) -> int:
     return max(gaussians * details, size, model.transitions.shape[-1], *(model.config.gates or ()))
 
 
-def coarsest_sites(analysis: Analysis) -> tuple[Array, Array]:
-    """The coarsest pixels as vectors with no context, and their mask."""
-    pixels = analysis.coarsest.swapaxes(0, 1).reshape(analysis.coarsest.shape[1], -1)
-    return regression.stack(pixels[:0], pixels), analysis.roots.reshape(1, -1)
+def coarsest_sites(model: Model, analysis: Analysis) -> tuple[Array, Array]:
+    """The coarsest pixels' vectors, and `[gaussians, pixels]`: those that count under each."""
+    planes, positions = jax.tree.map(
+        lambda x: lax.collapse(x.swapaxes(0, 1), 1),
+        (analysis.coarsest, analysis.levels[-1].positions),
+    )
+    earlier, pixels = jnp.split(planes, [len(planes) - model.channels])
+    kinds = jnp.arange(len(model.coarsest.log_std), dtype=jnp.int32)[:, None]
+    counted = analysis.roots.reshape(1, -1) & (analysis.borders.reshape(1, -1) == kinds)
+    return regression.stack(coarsest.regressors(model, positions, earlier), pixels), counted
 
 
 def root_terms(model: Model, analysis: Analysis) -> Array:
     """What the trees leave out, `[N, h, w]`: each coarsest pixel, and a share of the Jacobian."""
     whitener = regression.whitener(model.coarsest, jnp.log(jnp.abs(model.scale)))
-    peak, distance = regression.log_density(whitener, *coarsest_sites(analysis))
+    x, counted = coarsest_sites(model, analysis)
+    peak, distance = regression.log_density(whitener, x, None)
     log_det = jnp.where(analysis.roots, analysis.log_det[:, None, None], 0)
-    return (peak - distance).reshape(log_det.shape) + log_det
+    return jnp.where(counted, peak - distance, 0).sum(0).reshape(log_det.shape) + log_det

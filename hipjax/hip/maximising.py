@@ -58,9 +58,7 @@ def maximise(model: Model, stats: Statistics) -> Model:
     sites = repeat_to(stats.sites, groups, 2) + strength
     emissions = jax.vmap(update_gaussians)(model.emissions, moments, sites, model.prior.log_floor)
 
-    moments = stats.coarsest + strength * _unit_moments(model)[None]
-    log_floor = jnp.full_like(model.offset, math.log(model.config.floor))
-    coarsest = update_gaussians(model.coarsest, moments, moments[..., 0, 0], log_floor)
+    coarsest = update_coarsest(model, stats.coarsest)
 
     def table(old: Array, counts: Array, expected: Array, allowed: Array) -> Array:
         counts += strength * _uniform(allowed)
@@ -68,6 +66,12 @@ def maximise(model: Model, stats: Statistics) -> Model:
 
     new = jax.tree.map(table, tables(model), stats.counts, stats.expected, allowed(model))
     return dataclasses.replace(with_tables(model, new), emissions=emissions, coarsest=coarsest)
+
+
+def update_coarsest(model: Model, moments: Array) -> Gaussians:
+    moments += model.config.prior * _coarsest_prior(model)[None]
+    log_floor = jnp.full_like(model.offset, math.log(model.config.floor))
+    return update_gaussians(model.coarsest, moments, moments[..., 0, 0], log_floor)
 
 
 def log_prior(model: Model) -> Array:
@@ -79,7 +83,9 @@ def log_prior(model: Model) -> Array:
 
     expected = jax.vmap(regression.expected_log_density)(model.emissions, model.prior.moments)
     emissions = (expected + model.prior.log_std[:, None] + 0.5) * model.active[..., None]
-    coarsest = regression.expected_log_density(model.coarsest, _unit_moments(model)) + 0.5
+    coarsest = regression.expected_log_density(model.coarsest, _coarsest_prior(model)) + 0.5
+    if model.prior.coarsest is not None:
+        coarsest += jnp.log(model.prior.coarsest)[None]
     choices: Tables = jax.tree.map(table, tables(model), allowed(model))
     penalty = sum(jax.tree.leaves(choices), emissions.sum() + coarsest.sum())
     return model.config.prior * penalty if model.config.prior else jnp.zeros_like(penalty)
@@ -89,6 +95,8 @@ def _uniform(allowed: Array) -> Array:
     return allowed / allowed.sum(-1, keepdims=True)
 
 
-def _unit_moments(model: Model) -> Array:
-    """An imaginary coarsest pixel: like any other pixel, which standardising has made a unit."""
-    return jnp.eye(1 + model.channels, dtype=model.dtype)[None]
+def _coarsest_prior(model: Model) -> Array:
+    """The moments of an imaginary coarsest pixel, which is unrelated to its context."""
+    rms = jnp.ones_like(model.offset) if model.prior.coarsest is None else model.prior.coarsest
+    power = jnp.tile(rms**2, model.config.coarsest_neighbours + 1)
+    return jnp.diag(jnp.pad(power, (1 + model.waves, 0), constant_values=1))[None]

@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from hipjax._core.aliases import renamed
 from hipjax._core.compiling import concrete, program
+from hipjax._core.numerics import pad_to
 from hipjax._core.printing import concise
 from hipjax.data.shapes import check_type
 from hipjax.hip import context, gates, regression
@@ -23,6 +24,9 @@ from hipjax.pyramid import BANDS
 from hipjax.tree import recursions
 
 SCALE_STEP = 0.7
+
+_WIDE = 1e6
+"""The bounds of a model that has seen nothing yet."""
 
 
 class Tables(NamedTuple):
@@ -41,11 +45,25 @@ class Prior(NamedTuple):
         moments: `[levels, 3, size, size]`, those of one imaginary site.
         log_std: `[levels, details]`, of the one regression that fits them best.
         log_floor: `[levels, details]`, the least `log_std` of any Gaussian, gated or not.
+        coarsest: `[channels]`, the RMS of an imaginary coarsest pixel; None for that of any pixel.
     """
 
     moments: Array
     log_std: Array
     log_floor: Array
+    coarsest: Array | None = None
+
+
+class Bounds(NamedTuple):
+    """The least and the greatest values to which what a site reads is clipped.
+
+    Attributes:
+        context: `[levels, 2, context]`.
+        coarsest: `[2, channels]`, for the neighbours of a coarsest pixel.
+    """
+
+    context: Array
+    coarsest: Array
 
 
 @concise
@@ -66,9 +84,10 @@ class Model:
             Gaussians.
         scale_weights: `[levels, gaussians, scales]`, Pr(scale | Gaussian); None for one scale.
         gates: see `Gates`; None for none.
-        coarsest: `[1, channels, ...]`, one Gaussian for each pixel of the coarsest image.
+        coarsest: `[1 or 4, channels, ...]`, the Gaussians of the coarsest image's pixels.
         active: `[levels, gaussians]`, 1 for the Gaussians in use and 0 for spare capacity.
         prior: see `Prior`.
+        bounds: see `Bounds`; None unless the config is `bounded`.
     """
 
     config: Config = dataclasses.field(metadata={"static": True})
@@ -82,6 +101,16 @@ class Model:
     coarsest: Gaussians
     active: Array
     prior: Prior
+    bounds: Bounds | None = None
+
+    @property
+    def window(self) -> context.Offsets:
+        return context.window(self.config.radius or 0)
+
+    @property
+    def waves(self) -> int:
+        """How many values at the start of the context give the position."""
+        return 2 * context.WAVES if self.config.position else 0
 
     @property
     def neighbours(self) -> context.Offsets:
@@ -99,13 +128,14 @@ class Model:
 def blank(config: Config, offset: Array, scale: Array) -> Model:
     """The model under which standardised details are unit white noise."""
     config, dtype = config.resolved(config.channels), offset.dtype
-    levels, channels, scales = config.levels, config.channels or 1, config.scales or 1
+    levels, channels, scales = config.depth, config.channels or 1, config.scales or 1
     labels, gaussians, details = (
         max(config.label_counts),
         max(config.gaussian_counts),
         BANDS * channels,
     )
-    regressors = context.size(config.context, config.radius, channels)
+    waves, causal = 2 * context.WAVES * bool(config.position), config.coarsest_neighbours
+    regressors = waves + context.size(config.context, config.radius or 0, channels)
     regressors += details * (config.neighbours or 0)
     size = 1 + regressors + details
 
@@ -115,12 +145,15 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
     def identity(*shape: int) -> Array:
         return jnp.broadcast_to(jnp.eye(shape[-1], dtype=dtype), (levels, *shape, shape[-1]))
 
-    own_gates, brightness = None, min(channels, regressors)
+    own_gates, brightness = None, min(waves + channels, regressors)
     if config.gates is not None:
         whitening = identity(regressors - brightness)
+        means = details if config.gated_means else None
         own_gates = gates.closed(
-            whitening, brightness, config.gates, labels, config.components, config.groups
+            whitening, brightness, config.gates, labels, config.components, config.groups, means
         )
+    ends = jnp.array([[-_WIDE], [_WIDE]], dtype)
+    bounds = Bounds(jnp.tile(ends, (levels, 1, regressors)), jnp.tile(ends, (1, channels)))
     zeros = jnp.zeros((levels, details), dtype)
     return Model(
         config,
@@ -131,9 +164,17 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
         mixing=uniform(labels, gaussians) if config.components else None,
         scale_weights=None if scales == 1 else uniform(gaussians, scales),
         gates=own_gates,
-        coarsest=regression.standard((1, channels), 1 + channels, dtype),
+        coarsest=regression.standard(
+            (4 if causal else 1, channels), 1 + waves + (causal + 1) * channels, dtype
+        ),
         active=_first(config.gaussian_counts, dtype),
-        prior=Prior(identity(BANDS, size), zeros, zeros + math.log(config.floor)),
+        prior=Prior(
+            identity(BANDS, size),
+            zeros,
+            zeros + math.log(config.floor),
+            jnp.ones_like(offset) if causal else None,
+        ),
+        bounds=bounds if config.bounded else None,
     )
 
 
@@ -185,7 +226,7 @@ def label_mask(model: Model) -> Array:
     """`[levels, labels]`, 1 for the labels in use."""
     if model.mixing is None:
         return lax.stop_gradient(model.active)
-    return _first(model.config.label_counts, model.dtype)
+    return pad_to(_first(model.config.label_counts, model.dtype), model.transitions.shape[-1:])
 
 
 def log_scales(count: int) -> list[float]:
@@ -195,6 +236,20 @@ def log_scales(count: int) -> list[float]:
 
 def at_level[Tree](tree: Tree, level: int) -> Tree:
     return jax.tree.map(lambda x: x[level], tree)
+
+
+def without_finest(model: Model, count: int) -> Model:
+    """The model's own density of its images halved `count` times."""
+    counts, rest = model.config.label_counts[count:], lambda x: x[count:]
+    parts = "emissions", "transitions", "mixing", "scale_weights", "gates", "active"
+    by_level = {name: jax.tree.map(rest, getattr(model, name)) for name in parts}
+    return dataclasses.replace(
+        model,
+        config=dataclasses.replace(model.config, levels=len(counts), labels=counts),
+        prior=jax.tree.map(rest, model.prior)._replace(coarsest=model.prior.coarsest),
+        bounds=model.bounds and model.bounds._replace(context=rest(model.bounds.context)),
+        **by_level,
+    )
 
 
 def _first(counts: tuple[int, ...], dtype: np.dtype) -> Array:

@@ -3,23 +3,25 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from hipjax._core import chunks, loops
-from hipjax._core.compiling import is_traced, program
+from hipjax._core.compiling import concrete, is_traced, program
 from hipjax._core.numerics import power_of_two, repeat_to
 from hipjax.data import buckets
-from hipjax.data.inputs import namespace
+from hipjax.data.batch import Planes, grid_of
+from hipjax.data.inputs import ImageLike, namespace, padded, prepare
 from hipjax.data.noise import in_corners
 from hipjax.data.shapes import grid_shape
-from hipjax.hip import context, gates, likelihood, regression
+from hipjax.hip import coarsest, context, gates, inference, likelihood, regression
 from hipjax.hip.analysis import with_edges
-from hipjax.hip.model import Model, at_level, check_model, log_scales, tables
+from hipjax.hip.model import Model, at_level, check_model, log_scales, tables, without_finest
 from hipjax.pyramid import BANDS, transform
 
 
@@ -33,33 +35,79 @@ class _Given(NamedTuple):
     normal: Array
 
 
-def sample(key: Array, model: Model, shape: Sequence[int]) -> Array:
+def sample(
+    key: Array,
+    model: Model,
+    shape: Sequence[int],
+    *,
+    temperature: ArrayLike = 1.0,
+    coarse: ImageLike | None = None,
+) -> Array:
     """Draw images, in the units of the training images, neither rounded nor clipped.
 
-    `shape` is the result's whole shape: `[..., H, W]`, or `[..., H, W, C]` with channels.
+    Args:
+        key, model: with the default options, the result is an exact draw from `log_prob`.
+        shape: the result's whole shape: `[..., H, W]`, or `[..., H, W, C]` with channels.
+        temperature: multiplies every standard deviation. Below 1, samples are smoother.
+        coarse: the images halved one or more times, with lengths rounded up; one for all, or one
+            for each. Only the finer details are then drawn, exactly, given this level of the
+            pyramid. Under the default pyramid its pixels are the means of blocks.
     """
     check_model(model)
     shape = tuple(map(operator.index, shape))
     if min(shape, default=1) < 0:
         raise ValueError(f"shape: expected positive lengths, got {shape}")
-    *leading, height, width = grid_shape(shape, model.config.channels, name="shape")
+    known = concrete(temperature)
+    if jnp.ndim(temperature) or (known is not None and not 0 <= known < math.inf):
+        raise ValueError(f"temperature: expected one finite number, at least 0, got {temperature}")
+    *leading, height, width = grid = grid_shape(shape, model.config.channels, name="shape")
     true = math.prod(leading), height, width
+    start, pixels = (None, None) if coarse is None else _checked(model, coarse, grid)
     if not true[0]:
         return jnp.zeros(shape, model.dtype)
     [bucket] = buckets.choose([true[1:]], true[:1], model.channels, "whole", False)
-    padded = power_of_two(true[0]), *bucket.shape
-    if is_traced(key, model) or padded == true or math.prod(padded) > buckets.LARGEST:
-        return _sample(true, shape, key, model, None)
-    images = _sample(padded, (*padded, model.channels), key, model, np.array(true, np.int32))
+    wide = power_of_two(true[0]), *bucket.shape
+    given = key, model, temperature
+    if is_traced(given, pixels) or wide == true or math.prod(wide) > buckets.LARGEST:
+        return _sample(true, shape, start, *given, pixels, None)
+    if start is not None and pixels is not None:
+        pixels = padded(pixels, (wide[0], *transform.level_shape(wide, start)))
+    images = _sample(wide, (*wide, model.channels), start, *given, pixels, np.array(true, np.int32))
     return jax.device_put(namespace(images).asarray(images)[*map(slice, true)].reshape(shape))
 
 
-@program(0, 1)
+def _checked(model: Model, coarse: ImageLike, grid: tuple[int, ...]) -> tuple[int, Any]:
+    """How often `coarse` has been halved, and its pixels `[N, h, w, channels]`."""
+    channels = model.config.channels
+    batch = prepare(coarse, channels, name="coarse", finite=True).stacked()
+    if batch.missing is not None or batch.sizes is not None:
+        raise ValueError("coarse: expected images of one size, with no masked pixels")
+    own, shapes = (
+        grid_of(batch, channels),
+        [transform.level_shape(grid, n + 1) for n in range(model.config.depth)],
+    )
+    if own[-2:] not in shapes or own[:-2] not in ((), grid[:-2]):
+        raise ValueError(
+            f"coarse: expected one image, or {grid[:-2]}, of a size among {shapes}, got {own}"
+        )
+    xp, pixels = namespace(batch), batch.images.reshape(-1, *own[-2:], model.channels)
+    pixels = xp.broadcast_to(pixels, (math.prod(grid[:-2]), *pixels.shape[1:]))
+    return shapes.index((own[-2], own[-1])) + 1, pixels.astype(model.dtype)
+
+
+@program(0, 1, 2)
 def _sample(
-    grid: tuple[int, ...], shape: tuple[int, ...], key: Array, model: Model, true: Array | None
+    grid: tuple[int, ...],
+    shape: tuple[int, ...],
+    start: int | None,
+    key: Array,
+    model: Model,
+    temperature: Array,
+    coarse: Array | None,
+    true: Array | None,
 ) -> Array:
     """A batch of `grid`, in whose corner lie the images of a batch that is `true` in size."""
-    count, levels, channels = grid[0], model.config.levels, model.channels
+    count, levels, channels = grid[0], model.config.depth, model.channels
     shapes = [transform.level_shape(grid, level) for level in range(levels + 1)]
     sizes = [
         transform.level_sizes(None if true is None else true[1:], n) for n in range(levels + 1)
@@ -76,22 +124,46 @@ def _sample(
     uniform = in_corners(jax.random.uniform, keys[0], choices, sites, own, model.dtype)
     normal = in_corners(jax.random.normal, keys[1], BANDS * channels, sites, own, model.dtype)
 
+    normal = [x * jnp.asarray(temperature, x.dtype) for x in normal]
+
     # The barrier stops XLA from folding an index for every site into constants.
     labels = lax.optimization_barrier(jnp.zeros(sites[-1], jnp.int32))
-    noise = normal[levels][:channels]
-    everywhere = jnp.ones_like(noise, bool)
-    image = regression.sample(model.coarsest, labels.ravel(), noise[:0], noise, everywhere)
-    image = image.reshape(channels, *labels.shape)
-    for level in reversed(range(levels)):
-        radius, (rows, columns) = model.config.radius, shapes[level]
-        windows = context.gather(
-            with_edges(image, radius, sizes[level + 1]), context.window(radius)
+    if start is None or coarse is None:
+        noise = normal[levels][:channels].reshape(channels, *labels.shape)
+        image = coarsest.sample(
+            model, noise, *(shapes[-1] if true is None else jnp.asarray(sizes[-1]))
         )
+    else:
+        own_sizes = (
+            None if true is None else jnp.broadcast_to(jnp.asarray(sizes[start]), (count, 2))
+        )
+        planes = Planes(jnp.moveaxis(coarse, -1, 1), own_sizes)
+        image = planes.pixels.swapaxes(0, 1) - model.offset[:, None, None, None]
+        image = jnp.where(planes.observed[None], image / model.scale[:, None, None, None], 0)
+        # The labels above are drawn from their posterior, which the given image alone settles.
+        above = (
+            [] if start == levels else inference.likelihoods(without_finest(model, start), planes)
+        )
+        for level, weights in reversed(list(enumerate(above, start))):
+            log_odds = jnp.log(lax.collapse(weights, 0, 3).T)
+            drawn = _choose(
+                tables(model).transitions[level], log_odds, labels.ravel(), uniform[level][0]
+            )
+            labels = _inherited(drawn.reshape(labels.shape), shapes[level])
+    for level in reversed(range(start or levels)):
+        window, (rows, columns) = model.window, shapes[level]
+        windows = context.gather(with_edges(image, window.reach, sizes[level + 1]), window)
+        regressors = context.evaluate(model.config.context, lax.collapse(windows, 2))
+        if model.config.position:
+            at = coarsest.places(labels.shape)[1:]
+            whole = jnp.asarray(shapes[level + 1] if true is None else sizes[level + 1])
+            waves = context.waves(context.positions(at, whole[:, None], model.dtype))
+            regressors = jnp.concatenate([waves, regressors])
         present = transform.present((channels, count, rows, columns), sizes[level])
         present = jnp.moveaxis(present, -3, 0)
         given = _Given(
             labels.reshape(1, -1),
-            context.evaluate(model.config.context, lax.collapse(windows, 2)),
+            regressors,
             present.reshape(normal[level].shape),
             uniform[level],
             normal[level],
@@ -99,10 +171,14 @@ def _sample(
         labels, details = _level(model, level, given, labels.shape, sizes[level + 1])
         bands = jnp.moveaxis(details.reshape(present.shape), 0, -3)
         image = transform.merge(image, bands, (rows, columns), model.config.pyramid, sizes[level])
-        labels = labels.repeat(2, 1).repeat(2, 2)[:, :rows, :columns]
+        labels = _inherited(labels, (rows, columns))
 
     image = image * model.scale[:, None, None, None] + model.offset[:, None, None, None]
     return jnp.moveaxis(image, 0, -1).reshape(shape)
+
+
+def _inherited(labels: Array, shape: tuple[int, int]) -> Array:
+    return labels.repeat(2, 1).repeat(2, 2)[:, : shape[0], : shape[1]]
 
 
 def _level(
@@ -152,7 +228,8 @@ def _draw(model: Model, level: int, given: _Given) -> tuple[Array, Array]:
     """The labels and details of sites whose whole context is known."""
     parameters = at_level(likelihood.parameters(model), level)
     table, uniform = parameters.tables, iter(given.uniform)
-    outputs = likelihood.gate_outputs(parameters, given.context, given.present)
+    context = likelihood.clipped(parameters, given.context)
+    outputs = likelihood.gate_outputs(parameters, context, given.present)
     labels = chosen = _choose(
         table.transitions, outputs and outputs.labels, given.parents[0], next(uniform)
     )
@@ -166,7 +243,8 @@ def _draw(model: Model, level: int, given: _Given) -> tuple[Array, Array]:
         rungs = jnp.array(log_scales(table.scale_weights.shape[-1]), model.dtype)
         log_std += rungs[_choose(table.scale_weights, None, chosen, next(uniform))][None]
     gaussians, noise = at_level(model.emissions, level), given.normal * jnp.exp(log_std)
-    return labels, regression.sample(gaussians, chosen, given.context, noise, given.present)
+    details = regression.sample(gaussians, chosen, context, noise, given.present)
+    return labels, details if outputs is None or outputs.means is None else details + outputs.means
 
 
 def _choose(table: Array, log_odds: Array | None, rows: Array, uniform: Array) -> Array:

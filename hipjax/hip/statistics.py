@@ -30,7 +30,7 @@ class Statistics(NamedTuple):
         counts: for each of the model's tables, how often each choice was made.
         expected: how often it was there to be made: each row's total, with every site counted as
             far as the gates favour that choice. It does not hold the table itself.
-        coarsest: `[1, 1, 1 + channels, 1 + channels]`, moments of the coarsest pixels.
+        coarsest: `[1 or 4, 1, size, size]`, moments of the coarsest pixels.
         log_likelihood: in nats.
         values: how many values that covers.
     """
@@ -89,13 +89,16 @@ def of_analysis(
     moments, sites, counts, expected = tiers.join_sums(tiers.each(in_groups, sums))
 
     roots, weights = likelihood.root_terms(model, analysis), analysis.weights
-    x, present = likelihood.coarsest_sites(analysis)
-    coarsest = regression.moments(
-        x, jnp.where(present, jnp.repeat(weights, roots[0].size)[None], 0)[None]
-    )
+    coarsest = of_coarsest(model, analysis)
     log_likelihood = shares.sum() + (weights * roots.sum((1, 2))).sum()
     values = (weights * analysis.values.sum((1, 2))).sum()
     return Statistics(moments, sites, counts, expected, coarsest, log_likelihood, values), shares
+
+
+def of_coarsest(model: Model, analysis: Analysis) -> Array:
+    x, counted = likelihood.coarsest_sites(model, analysis)
+    weights = jnp.repeat(analysis.weights, analysis.roots[0].size)
+    return regression.moments(x, jnp.where(counted, weights[None], 0)[:, None])
 
 
 def _informed(below: Array | None, sites: Sites) -> tuple[Array, Array | None]:
@@ -131,11 +134,11 @@ def _level(
     if sites.present is not None:
         weights = jnp.where(sites.present[None], weights, 0)
     if factors.precision is None:
-        moments = regression.moments(sites.x, weights)
+        moments = regression.moments(factors.x, weights)
         occupancy = moments[..., 0, 0]
     else:
         groups = max(weights.shape[1], factors.precision.shape[1])
-        moments = regression.moments(sites.x, repeat_to(weights, groups, 1) * factors.precision)
+        moments = regression.moments(factors.x, repeat_to(weights, groups, 1) * factors.precision)
         occupancy = weights.sum(-1)
     observed, expected = (Tables(*x) for x in zip(labels, mixing, scales, strict=True))
     return moments, occupancy, observed, expected

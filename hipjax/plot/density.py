@@ -105,7 +105,7 @@ def samples(
 
 def overview(key: Array, model: Model, *, figure: FigureBase | None = None) -> FigureBase:
     """What a model learned: each level's stds and transitions, above some samples."""
-    levels, size = model.config.levels, (PANEL_INCHES * 4, PANEL_INCHES * 2.8)
+    levels, size = model.config.depth, (PANEL_INCHES * 4, PANEL_INCHES * 2.8)
     figure = figure or Figure(figsize=size, layout="constrained")
     top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[1.7, 1]).ravel()
     axes, table = top.subplots(2, levels, squeeze=False), jax.device_get(tables(model))

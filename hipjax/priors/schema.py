@@ -1,13 +1,15 @@
 """How a HIP model is stored. The packaged priors need no more than this."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from hipjax._core.records import Record, Schema, check_like
-from hipjax.hip.config import Config
+from hipjax.hip.config import WITHOUT_EXTRAS, Config
 from hipjax.hip.context import contrasts, neighbourhood
 from hipjax.hip.gates import Gates, Head, Layer
-from hipjax.hip.model import Model, Prior, blank
+from hipjax.hip.model import Bounds, Model, Prior, blank
 from hipjax.hip.regression import Gaussians
 from hipjax.pyramid import Lifting, Step
 
@@ -22,21 +24,23 @@ HIP = Schema(
         "Model": Record(
             Model,
             "config offset scale emissions transitions mixing scale_weights gates coarsest active "
-            "prior",
+            "prior bounds",
             _check_model,
         ),
         "Config": Record(
             Config,
             "levels labels components scales grow channels pyramid radius context neighbours gates "
-            "prior floor",
+            "prior floor gated_means position bounded coarsest_neighbours",
+            build=functools.partial(Config, **WITHOUT_EXTRAS),
         ),
         "Lifting": Record(Lifting, "steps gain"),
         "Step": Record(Step, "target weights start"),
         "Gaussians": Record(Gaussians, "coefficients log_spread=log_std"),
-        "Gates": Record(Gates, "whitening hidden labels components spreads=stds details"),
+        "Gates": Record(Gates, "whitening hidden labels components spreads=stds details means"),
         "Head": Record(Head, "weight bias slope"),
         "Layer": Record(Layer, "weight bias"),
-        "Prior": Record(Prior, "moments log_spread=log_std log_floor"),
+        "Prior": Record(Prior, "moments log_spread=log_std log_floor coarsest"),
+        "Bounds": Record(Bounds, "regressors=context coarsest"),
     },
     {"context": neighbourhood, "contrasts": contrasts},
 )

@@ -54,7 +54,7 @@ def smooth(
 
 def from_model(key: Array, model: Model, shape: tuple[int, ...], count: int = COUNT) -> np.ndarray:
     """Patches of a grey HIP model's samples, cut at random so that the trees' edges average out."""
-    side = 2 * max(*shape, 2**model.config.levels)
+    side = 2 * max(*shape, 2**model.config.depth)
     images = sample(key, model, (max(count // 16, 1), side, side))
     return natural(key, list(np.asarray(images)), shape, count)
 

@@ -129,6 +129,7 @@ def test_pillow_images_are_seen_as_a_viewer_shows_them(model):
     )
 
 
+@pytest.mark.slow
 def test_calibration_sees_integers_as_scoring_does(key, rng):
     """Dequantised, a flat area has grain. A detector that expected it would flag every image."""
     images = np.full((60, 32, 32), 40, np.uint8)

@@ -51,6 +51,7 @@ def test_a_new_size_compiles_nothing_and_gives_what_jit_does(name, compilations)
 
 
 @pytest.mark.usefixtures("usual_tiles")
+@pytest.mark.slow
 def test_the_usual_tiles_give_the_untiled_result():
     model, image = stored()["model"], np.tile(PHOTO[:70], 2)
     assert image.shape[1] > buckets.SIDE
@@ -84,7 +85,7 @@ def test_tiles_give_the_untiled_result(config, tmp_path, rng):
         hj.pixel_log_prob(model, scene, out=np.zeros((70, 90)))
 
 
-@pytest.mark.parametrize("on_host", [True, slow(False)], ids=["host", "accelerator"])
+@pytest.mark.parametrize("on_host", [slow(True), slow(False)], ids=["host", "accelerator"])
 @pytest.mark.usefixtures("small_tiles")
 def test_random_lists_and_padded_batches_equal_their_images_alone(key, model, monkeypatch, on_host):
     monkeypatch.setattr(inputs, "_in_host_memory", lambda _: on_host)

@@ -146,6 +146,7 @@ def test_a_list_of_mixed_sizes_keeps_its_order(rng):
     assert_close(jax.jit(hj.log_prob)(model, singles), expected)
 
 
+@pytest.mark.slow
 def test_chunks_and_skipped_padding_change_nothing(monkeypatch, model, images):
     sizes = np.array([[32, 32], [3, 30], [0, 0], [17, 9], [8, 8], [25, 31]])
 

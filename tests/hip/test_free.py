@@ -16,9 +16,11 @@ def test_any_values_give_a_normalised_density(rng):
     free = hj.unconstrain(random_model(CONFIG))
     assert all(x.dtype == np.float32 for x in jax.tree.leaves(free))
     model = hj.constrain(jax.tree.map(lambda x: x + 0.1 * rng.standard_normal(x.shape, "f"), free))
-    axis = np.arange(-25, 25, 0.1)
-    grid = np.stack(np.meshgrid(axis, axis), -1)[:, :, None]
-    assert_close(np.exp(hj.log_prob(model, grid)).sum() * 0.01, 1.0, 1e-3)
+    # Gates make heavy tails, so the grid of means and differences widens outwards.
+    steps = np.meshgrid(*[np.arange(-7, 7, 0.025)] * 2)
+    (mean, detail), areas = np.sinh(steps), np.cosh(steps).prod(0) * 0.025**2
+    grid = np.stack([mean - detail / 2, mean + detail / 2], -1)[:, :, None]
+    assert_close((np.exp(hj.log_prob(model, grid)) * areas).sum(), 1.0, 1e-3)
     assert_close(model.transitions.sum(-1), np.ones((2, 2)))
     assert not model.transitions[1, :, 1].any()
 

@@ -45,6 +45,7 @@ def test_nan_leaves_the_model_and_the_state_as_they_were(model, images):
     assert_close(same, [model, state], 0)
 
 
+@pytest.mark.slow
 def test_a_users_own_scan_over_seeds_comes_close_to_fit(key):
     pixels = data.camera().reshape(16, 32, 16, 32).swapaxes(1, 2).reshape(-1, 32, 32)
     train, held_out = (hj.dequantise(key, pixels[first::32]) for first in (5, 6))

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import hipjax as hj
-from tests.helpers import SPLIT, TIED, assert_finite, random_model
+from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
 
 
 @pytest.mark.parametrize(
@@ -51,3 +51,40 @@ def test_shape_is_the_whole_shape_and_keys_decide(key, model):
     assert (first == hj.sample(key, model, (2, 1, 9, 5))).all()
     assert (first != hj.sample(jax.random.key(1), model, (2, 1, 9, 5))).all()
     assert (first[0] != first[1]).all()
+
+
+def test_temperature_scales_the_noise(key):
+    """With one label a sample is linear in its noise."""
+    model = random_model(hj.Config.paper(levels=1, labels=1))
+    cold, half, full = (hj.sample(key, model, (8, 8), temperature=t) for t in (0, 0.5, 1))
+    assert_close(half, (cold + full) / 2)
+    assert_close(cold, hj.sample(jax.random.key(1), model, (8, 8), temperature=0))
+    with pytest.raises(ValueError, match="temperature: expected"):
+        hj.sample(key, model, (8, 8), temperature=-1)
+
+
+def test_details_under_a_coarse_image_follow_the_conditional_density(key):
+    """A 1 x 3 image has one finest detail, whose parent label the coarse image informs."""
+    model = random_model(hj.Config.paper(levels=2, labels=3, **SPLIT), strength=0.4)
+    coarse = np.float32([[-1.5, 2.0]])
+    samples = np.asarray(hj.sample(key, model, (40_000, 1, 3), coarse=coarse))[:, 0]
+    assert_close(samples[:, :2].mean(1), np.full(40_000, -1.5))
+    assert_close(samples[:, 2], np.full(40_000, 2.0))
+    steps = np.linspace(-60, 60, 6001, dtype=np.float32)
+    line = np.stack([-1.5 - steps / 2, -1.5 + steps / 2, 0 * steps + 2], -1)[:, None]
+    cumulative = np.exp(np.asarray(hj.log_prob(model, line), float)).cumsum()
+    found = np.searchsorted(np.sort(samples[:, 1] - samples[:, 0]), steps + 0.01) / 40_000
+    assert np.abs(found - cumulative / cumulative[-1]).max() < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("halvings", [1, 3])
+def test_a_coarse_image_is_kept_in_any_size_and_under_jit(key, rng, halvings):
+    model = random_model(hj.Config.paper(levels=3, labels=(3, 2, 2), channels=2, **TIED))
+    shape = (3, 21, 18, 2)
+    coarse = hj.pyramid.decompose(rng.normal(size=shape), halvings, channel_axis=True)[0].coarsest
+    drawn = hj.sample(key, model, shape, coarse=coarse)
+    assert_close(hj.pyramid.decompose(drawn, halvings, channel_axis=True)[0].coarsest, coarse, 1e-4)
+    assert_close(jax.jit(lambda x: hj.sample(key, model, shape, coarse=x))(coarse), drawn, 1e-3)
+    with pytest.raises(ValueError, match=r"coarse: expected .* a size among \[\(11, 9\)"):
+        hj.sample(key, model, shape, coarse=np.zeros((5, 5, 2)))

@@ -212,6 +212,7 @@ def test_what_could_not_come_back_is_refused_before_the_old_file_is_touched(path
 
 # Orbax still uses a name that JAX has deprecated.
 @pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding:DeprecationWarning")
+@pytest.mark.slow
 def test_orbax_holds_the_state_of_training(tmp_path, key, images, config):
     phases = [hj.Gradient(steps=2, updates=2), hj.EM(steps=1)]
     model, history = hj.fit(key, images, config, 1, phases=phases)

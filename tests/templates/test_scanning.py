@@ -43,6 +43,7 @@ def test_find_gives_the_centres(mix, planted, rng):
     assert scan(mix, np.zeros((40, 50))).log_ratio.max() < 0
 
 
+@pytest.mark.slow
 def test_commands(hipjax, planted, rng):
     fill(Path("patches"), list(planted[1]), [f"{i}.npy" for i in range(128)])
     fill(Path(), [scene(planted[0], rng).astype(np.uint8)], ["scene.png"])

@@ -86,6 +86,7 @@ def test_mistakes(key, planted, changes, message):
 
 
 @pytest.mark.parametrize("null", [slow("white"), "patches", slow(None)])
+@pytest.mark.slow
 def test_a_mixture_remembers_its_null(key, rng, null, tmp_path):
     patches = np.float32(rng.normal(size=(2, 40, 8, 8)).cumsum(-1))
     null = patches[1] if null == "patches" else null

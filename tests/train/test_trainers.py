@@ -7,7 +7,7 @@ from skimage import data
 
 import hipjax as hj
 from hipjax import anomaly, classify, compose, restore, templates
-from tests.helpers import assert_close, slow, slow_but, small
+from tests.helpers import assert_close, slow_but, small
 
 SQUARES = np.stack([x[n : n + 32, :32] for x in (data.brick(), data.grass()) for n in (0, 40, 80)])
 LABELS, PATCHES = np.arange(6) // 3, np.float32(SQUARES.reshape(-1, 8, 8))
@@ -71,9 +71,10 @@ def test_resuming_from_the_first_step_equals_not_stopping(
 
 @pytest.mark.parametrize(
     "phase",
-    [slow(hj.EM(3)), slow(hj.StepwiseEM(3, 2, 2**12)), hj.Gradient(steps=3, updates=2)],
+    [hj.EM(3), hj.StepwiseEM(3, 2, 2**12), hj.Gradient(steps=3, updates=2)],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_training_step_moves_only_small_arrays(key, monkeypatch, phase):
     """On a CPU, moving is free and is not reported. So this watches the calls that would move."""
     monkeypatch.setattr("hipjax.hip.fit.problem.SUBSAMPLE", 2**14)

@@ -8,20 +8,30 @@ from jax.sharding import Mesh
 
 from hipjax._core import devices
 from hipjax.data.batch import Batch
+from hipjax.data.buckets import Halo
 from hipjax.data.inputs import Field, ImagesLike, infer_channels
 from hipjax.data.streams import TrainingSet, first_images
 from hipjax.hip import gates
 from hipjax.hip.analysis import halo_of
 from hipjax.hip.config import Config
+from hipjax.hip.fit import branches, survey
 from hipjax.hip.fit.phases import Growth, StepwiseEM
+from hipjax.hip.fit.pools import TEACHING
 from hipjax.hip.fit.problem import Likelihood, is_adaptive
-from hipjax.hip.fit.start import checked, init_from_stats, standardised
+from hipjax.hip.fit.start import blank_model, checked, init_from_branches, init_from_stats, units
+from hipjax.hip.fit.stopping import EarlyStopping
 from hipjax.hip.model import Model, check_model
 from hipjax.train.loop import Callback, History, Phase, resumed, train
 from hipjax.train.phases import EM, Gradient
 
-PIXELS_FOR_GATES = 2**19
-"""With fewer pixels than this, gates learn little that holds elsewhere, and are not trained."""
+_STORED_PLANS: dict[tuple[str, ...], list[Phase]] = {
+    ("em",): [EM()],
+    ("gradient",): [Gradient()],
+    ("growth", "em"): [Growth(), EM()],
+    ("growth", "gradient"): [Growth(), Gradient()],
+    ("stepwise", "gradient"): [StepwiseEM(steps=2), Gradient()],
+}
+"""The default plans that a checkpoint of format 1 may be in the middle of."""
 
 
 def fit(
@@ -51,9 +61,9 @@ def fit(
         config: by default, `Config()`.
         steps: the most steps to take in this call. By default, as many as the phases have, with
             50 for `EM`.
-        phases: what to do, in order, among `Growth`, `EM`, `StepwiseEM` and `Gradient`. By
-            default: growth if the config grows; then, if it has gates and there is enough data for
-            them, gradient training; otherwise EM.
+        phases: what to do, in order, among `Growth`, `EM`, `StepwiseEM`, `Gradient` and
+            `EarlyStopping`. By default: growth if the config grows; then `EarlyStopping` if it has
+            gates, with shifts and without, and otherwise EM.
         weights: `[N]`, how many times each image counts.
         sizes: `[N, 2]`, the true heights and widths of padded images.
         missing: booleans `[N, H, W]`, or a mask for each image of a list; true at no-data pixels.
@@ -70,20 +80,28 @@ def fit(
     data = Batch(images, sizes, missing, weights)
     first = first_images(data)
     if start is None:
-        config = checked(config).resolved(infer_channels(first, checked(config).channels))
+        config = checked(config)
+        config = dataclasses.replace(config, channels=infer_channels(first, config.channels))
     else:
         check_model(start)
-        if config is not None and config.resolved(start.config.channels) != start.config:
+        if config is not None and not _describes(config, start.config):
             raise ValueError(
                 f"config: expected None or that of `start`, {start.config}, got {config}"
             )
         config = start.config
-    tiles = TrainingSet(key, data, config.channels, halo_of(config), mesh, progress)
-    model = resumed(start, history, lambda: standardised(tiles.total, config))
+    margin, step = halo_of(config.resolved(config.channels))  # A shift takes up to one more step.
+    tiles = TrainingSet(key, data, config.channels, Halo(margin + step, step), mesh, progress)
+
+    def blank() -> Model:
+        own = units(tiles.total, config.channels)
+        return blank_model(survey.settled(config, tiles.total, own), *own)
+
+    model = resumed(start, history, blank)
     problem = Likelihood(tiles, model, tolerance)
     if phases is None:
-        began_afresh = start is None or (history is not None and history.afresh)
-        phases = _usual_phases(model, problem, began_afresh)
+        phases = _usual_phases(
+            model.config, History(afresh=start is None) if history is None else history
+        )
     if start is None:
         model = _first_model(key, model, problem, phases)
         history = History(afresh=True)
@@ -94,7 +112,13 @@ def fit(
 
 def _first_model(key: Array, blank: Model, problem: Likelihood, phases: Sequence[Phase]) -> Model:
     """Its statistics come from the E-step that the phases will use, which compiles only once."""
-    grows, descends = (any(isinstance(p, kind) for p in phases) for kind in (Growth, Gradient))
+    if phases and isinstance(phases[0], EarlyStopping):
+        pool = problem.split_pool(0, phases[0].shifts)
+        batches = branches.draw(problem.random(6), blank, pool, TEACHING)
+        return init_from_branches(key, blank, pool.trees, batches, problem.values)
+    grows, descends = (
+        any(isinstance(p, kind) for p in phases) for kind in (Growth, Gradient | EarlyStopping)
+    )
     if is_adaptive(blank):
         stats = problem.of_trees(
             blank, None if descends else blank.gates, problem.subsample().trees
@@ -107,8 +131,18 @@ def _first_model(key: Array, blank: Model, problem: Likelihood, phases: Sequence
     return dataclasses.replace(model, gates=gates.following_contrast(model.gates))
 
 
-def _usual_phases(model: Model, problem: Likelihood, afresh: bool) -> list[Phase]:
-    growth: list[Phase] = [Growth()] if afresh and model.config.grow else []
-    if model.gates is None or problem.values < PIXELS_FOR_GATES * model.channels:
+def _usual_phases(config: Config, history: History) -> list[Phase]:
+    growth: list[Phase] = [Growth()] if history.afresh and config.grow else []
+    if config.gates is None:
         return [*growth, EM()]
-    return [*(growth or [StepwiseEM(steps=2)]), Gradient()] if afresh else [Gradient()]
+    if history.plan in _STORED_PLANS:
+        return _STORED_PLANS[history.plan]
+    if config.position:
+        return [*growth, EarlyStopping(shifts=False, steps=30)]
+    return [*growth, EarlyStopping(), EarlyStopping(shifts=False, steps=18, rate=4e-3)]
+
+
+def _describes(config: Config, stored: Config) -> bool:
+    """Whether a stored model's config has all that `config` asks for beyond the defaults."""
+    asked = {name: x for name, x in vars(config).items() if x != getattr(Config(), name)}
+    return dataclasses.replace(stored, **asked) == stored

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +17,16 @@ from jaxtyping import PyTree
 from hipjax._core import devices
 from hipjax._core.compiling import program
 from hipjax._core.status import Info
-from hipjax.data import reservoir
-from hipjax.data.batch import flatten
 from hipjax.data.noise import generator
 from hipjax.data.streams import TrainingSet
-from hipjax.data.tiling import Tiles
-from hipjax.hip import em, forest, gradient, statistics
+from hipjax.hip import em, gradient, statistics
 from hipjax.hip.analysis import Analysis
+from hipjax.hip.fit import pools
+from hipjax.hip.fit.pools import HoldOut, Pool
 from hipjax.hip.free import Free, constrain, unconstrain
 from hipjax.hip.gates import Gates, are_closed
 from hipjax.hip.model import Model
 from hipjax.hip.statistics import Statistics
-from hipjax.pyramid import level_shape
 from hipjax.train.descent import Descent, adam, cosine
 from hipjax.train.phases import Gradient, Problem
 
@@ -39,16 +37,8 @@ POOL, STREAM_POOL = 2**23, 2**21
 """Values in the sample from which one step draws mini-batches; fewer where memory must not grow."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Sample:
-    """Trees in random order; beyond the first `count`, empty ones make up a round number.
-
-    `share` is the fraction that they are of all the trees in the data.
-    """
-
-    trees: Analysis
-    count: int
-    share: float
+MOST_SHIFTS = 64
+"""Under how many shifts of the pyramid one pool may see an image."""
 
 
 class Likelihood(Problem):
@@ -57,7 +47,8 @@ class Likelihood(Problem):
     def __init__(self, images: TrainingSet, model: Model, tolerance: float):
         self.images, self.tolerance, self.mesh = images, tolerance, images.mesh
         self._model = model  # For its units and config, which training does not change.
-        self._subsample: Sample | None = None
+        self._subsample: Pool | None = None
+        self._latest: dict[tuple[int, int], Pool] = {}
 
     def em_step(self, model: Model, previous: float) -> tuple[Model, Info]:
         return em.update(model, self.statistics(model), previous, self.tolerance)
@@ -77,19 +68,38 @@ class Likelihood(Problem):
 
     def trees_in(self, values: int) -> int:
         """The power of two nearest to the number of trees that hold this many values."""
-        trees = values / (4**self._model.config.levels * self._model.channels)
+        trees = values / (4**self._model.config.depth * self._model.channels)
         return 2 ** max(round(float(np.log2(trees))), 0)
 
-    def subsample(self) -> Sample:
+    def subsample(self) -> Pool:
         if self._subsample is None:
-            self._subsample = self._draw(self.random(0), self.trees_in(SUBSAMPLE))
+            self._subsample = pools.draw(
+                self.images, self._model, self.random(0), self.trees_in(SUBSAMPLE)
+            )
         return self._subsample
 
-    def pool(self, random: np.random.Generator) -> Sample:
+    def pool(self, random: np.random.Generator) -> Pool:
         """A fresh sample, unless the subsample already holds everything."""
         if self.subsample().share == 1:
             return self.subsample()
-        return self._draw(random, self.trees_in(STREAM_POOL if self.images.is_stream else POOL))
+        capacity = self.trees_in(STREAM_POOL if self.images.is_stream else POOL)
+        return pools.draw(self.images, self._model, random, capacity)
+
+    def split_pool(self, used: int, shifts: bool) -> Pool:
+        """A sample with held-out trees, which is renewed as more branches have been `used`."""
+        capacity, side = self.trees_in(POOL), 2**self._model.config.depth
+        trees = self.subsample().count / self.subsample().share
+        passes = min(math.ceil(capacity / trees), MOST_SHIFTS, side**2) if shifts else 0
+        name = passes, used // (2 * capacity) if shifts or trees > capacity else 0
+        if name not in self._latest:
+            self._latest.clear()
+            # An eighth is held out, but no more than about two megapixels.
+            held = HoldOut(side * (4 if trees >= 128 else 2), max(8, int(trees * side**2) >> 21))
+            random = self.random(5, *name)
+            self._latest[name] = pools.draw(
+                self.images, self._model, random, capacity, held, passes
+            )
+        return self._latest[name]
 
     @functools.cached_property
     def values(self) -> float:
@@ -113,24 +123,6 @@ class Likelihood(Problem):
     def random(self, *purpose: int) -> np.random.Generator:
         return generator(self.images.key, *purpose)
 
-    def _draw(self, random: np.random.Generator, capacity: int) -> Sample:
-        trees, seen = reservoir.draw(self._trees(int(random.integers(2**63))), capacity, self.mesh)
-        if not seen:
-            raise ValueError("images: no pixel counts. Check weights, sizes and missing.")
-        return Sample(trees, min(seen, capacity), min(capacity / seen, 1))
-
-    def _trees(self, seed: int) -> Iterator[tuple[np.ndarray, Analysis]]:
-        """Images are numbered as if the hosts had taken turns with one list."""
-        levels, (host, hosts) = self._model.config.levels, devices.hosts(self.mesh)
-        for numbers, tiles in self.images:
-            trees = _trees_of(self._model, tiles)
-            weights, origins = jax.device_get((trees.weights, tiles.window and tiles.window.origin))
-            grid = level_shape(tiles.batch.images.shape[1:3], levels)
-            slots, places = np.split(np.indices((len(numbers), *grid)).reshape(3, -1), [1])
-            places += 0 if origins is None else origins[slots[0]].T >> levels
-            drawn = reservoir.priorities(seed, numbers[slots[0]] * hosts + host, *places)
-            yield np.where(weights > 0, drawn, reservoir.NEVER), trees
-
 
 def is_adaptive(model: Model) -> bool:
     """Whether a model's training, by default, depends on how much data there is."""
@@ -140,11 +132,6 @@ def is_adaptive(model: Model) -> bool:
 def open_gates(model: Model) -> Gates | None:
     """None for gates that change nothing, which spares their cost."""
     return None if model.gates is None or are_closed(model.gates) else model.gates
-
-
-@program()
-def _trees_of(model: Model, tiles: Tiles) -> Analysis:
-    return forest.trees_of(model, flatten(tiles.batch, model.config.channels, tiles.window))
 
 
 @program(0)

@@ -11,18 +11,29 @@ from jax import Array
 from jaxtyping import PyTree
 
 from hipjax._core.compiling import program
-from hipjax._core.numerics import divide
+from hipjax._core.numerics import contract, divide
 from hipjax.data import engine
 from hipjax.data.batch import Planes
 from hipjax.data.inputs import Field, ImagesLike, prepare_training
 from hipjax.data.shapes import check_type
 from hipjax.hip import gates, regression, statistics
-from hipjax.hip.analysis import halo_of
+from hipjax.hip.analysis import Analysis, halo_of
 from hipjax.hip.config import Config
-from hipjax.hip.fit import growth
+from hipjax.hip.fit import branches, growth
+from hipjax.hip.fit.adapting import bounds_of
+from hipjax.hip.forest import Sites
 from hipjax.hip.gates import Gates
 from hipjax.hip.maximising import update_gaussians
-from hipjax.hip.model import Model, Prior, blank, label_mask, log_scales, tables, with_tables
+from hipjax.hip.model import (
+    Bounds,
+    Model,
+    Prior,
+    blank,
+    label_mask,
+    log_scales,
+    tables,
+    with_tables,
+)
 from hipjax.hip.regression import Gaussians
 from hipjax.hip.statistics import Statistics
 from hipjax.pyramid import BANDS
@@ -35,6 +46,13 @@ SITES_PER_PARAMETER = 4
 
 LEAST_RMS = 1e-3
 """The RMS, in standardised units, that is assumed of a regressor or detail that never varies."""
+
+REACH = 12.0
+"""The bounds that `init` sets, as a multiple of each regressor's RMS."""
+
+RIDGE = 5e6
+"""Over the number of values: what is added to the diagonal of the context's correlations before the
+gates whiten it. With little data, gated means must see the strong directions above the weak."""
 
 
 def init(
@@ -66,8 +84,18 @@ def checked(config: Config | None) -> Config:
 
 def standardised(total: Callable[[engine.Pure, PyTree], PyTree], config: Config) -> Model:
     """A blank model in the units of the images that `total` sums a function over."""
-    first = total(deviations, np.zeros(config.channels or 1, np.float32))
-    return _blank(mean := _mean(first), total(deviations, mean), config)
+    return blank_model(config, *units(total, config.channels))
+
+
+def units(
+    total: Callable[[engine.Pure, PyTree], PyTree], channels: int | None
+) -> tuple[Array, Array]:
+    """The offset and the scale of each channel."""
+    first = total(deviations, np.zeros(channels or 1, np.float32))
+    return _units(mean := _mean(first), total(deviations, mean))
+
+
+blank_model = program()(blank)
 
 
 def deviations(centre: Array, planes: Planes) -> tuple[Array, Array, Array]:
@@ -86,14 +114,12 @@ def _mean(sums: tuple[Array, Array, Array]) -> Array:
 
 
 @program()
-def _blank(mean: Array, sums: tuple[Array, Array, Array], config: Config) -> Model:
+def _units(mean: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array]:
     # Unlike a variance, the mean absolute deviation cannot overflow or underflow.
     rounding, std = _mean(sums), divide(sums[2], sums[0])
     offset = mean + rounding
     is_constant = std <= 1.01 * jnp.abs(rounding)
-    return blank(
-        config, offset, jnp.where(is_constant, jnp.where(offset == 0, 1, jnp.abs(offset)), std)
-    )
+    return offset, jnp.where(is_constant, jnp.where(offset == 0, 1, jnp.abs(offset)), std)
 
 
 @program(3)
@@ -104,14 +130,45 @@ def init_from_stats(key: Array, model: Model, stats: Statistics, from_one: bool)
     from the E-step saves `fit` a compilation.
     """
     sites, by_band = stats.sites.sum(1), stats.moments[:, :, :: model.config.groups // BANDS].sum(1)
-    moments, log_floor = _typical_site(model, by_band, sites)
-    one = jax.tree.map(lambda x: x[:, :1], model.emissions)
-    pooled = jax.vmap(update_gaussians)(one, moments[:, None], moments[:, None, :, 0, 0], log_floor)
     if model.config.grow or from_one:
         affordable = sites.max(-1) / (SITES_PER_PARAMETER * growth.parameters_per_gaussian(model))
         most = 1 if from_one else jnp.maximum(affordable, 1)[:, None]
         active = jnp.where(jnp.cumsum(model.active, -1) <= most, model.active, 0)
         model = dataclasses.replace(model, active=active)
+    return _initial(key, model, by_band, sites, stats.coarsest, stats.values)
+
+
+@program()
+def init_from_branches(
+    key: Array, model: Model, trees: Analysis, batches: Sites, values: float
+) -> Model:
+    """The starting model, from a blank one and a pool with its `branches.draw`."""
+
+    def of_slot(x: Array, present: Array) -> Array:
+        return contract("ijbn,ijpn,ijqn->bpq", present.astype(x.dtype), x, x)
+
+    assert batches.present is not None
+    slots = branches.slots(model.config.depth)
+    sums = jax.vmap(of_slot, 2)(batches.x, batches.present)
+    sums = jax.ops.segment_sum(sums, slots, model.config.depth)
+    model = _initial(
+        key, model, sums, sums[..., 0, 0], statistics.of_coarsest(model, trees), values
+    )
+    bounds = model.bounds and bounds_of(model, trees, batches)
+    own = model.gates and gates.following_contrast(model.gates)
+    return dataclasses.replace(model, gates=own, bounds=bounds)
+
+
+def _initial(
+    key: Array, model: Model, by_band: Array, sites: Array, coarsest: Array, values: Array | float
+) -> Model:
+    moments, log_floor = _typical_site(model, by_band, sites)
+    power = jnp.diagonal(coarsest.sum((0, 1)))
+    rms = jnp.sqrt((power[-model.channels :] + 1) / (power[0] + 1))
+    reach = jnp.sqrt(jnp.diagonal(moments[:, 0], axis1=1, axis2=2))[:, 1 : -BANDS * model.channels]
+    bounds = Bounds(*(REACH * jnp.stack([-x, x], -2) for x in (reach, rms)))
+    one = jax.tree.map(lambda x: x[:, :1], model.emissions)
+    pooled = jax.vmap(update_gaussians)(one, moments[:, None], moments[:, None, :, 0, 0], log_floor)
 
     rank, label_rank = growth.rank(model.active), growth.rank(label_mask(model))
     rungs = LOG_STDS[0] + (LOG_STDS[1] - LOG_STDS[0]) * rank
@@ -133,16 +190,30 @@ def init_from_stats(key: Array, model: Model, stats: Statistics, from_one: bool)
         emissions=emissions,
         transitions=transitions,
         mixing=None if model.mixing is None else affinity(label_rank, rank),
-        gates=model.gates and _gates(jax.random.fold_in(key, 1), model, model.gates, moments),
-        prior=Prior(moments, pooled.log_std[:, 0], log_floor),
+        gates=model.gates
+        and _gates(jax.random.fold_in(key, 1), model, model.gates, moments, values),
+        bounds=model.bounds and bounds,
+        prior=Prior(
+            moments, pooled.log_std[:, 0], log_floor, None if model.prior.coarsest is None else rms
+        ),
     )
     return with_tables(model, tables(model))
 
 
-def _gates(key: Array, model: Model, closed: Gates, moments: Array) -> Gates:
+def _gates(key: Array, model: Model, closed: Gates, moments: Array, values: Array | float) -> Gates:
     end = moments.shape[-1] - BANDS * model.channels
     contrast = slice(end - closed.whitening.shape[-1], end)
-    whitening = jax.vmap(regression.whitening)(moments[:, -1, contrast, contrast])
+    own = moments[:, -1, contrast, contrast]
+    if not model.config.gated_means or not own.size:
+        return gates.randomised(key, closed._replace(whitening=jax.vmap(regression.whitening)(own)))
+    whitening = jax.vmap(regression.whitening)(
+        own
+        * (1 + jnp.asarray(RIDGE / values, own.dtype) * jnp.eye(own.shape[-1], dtype=own.dtype))[
+            None
+        ]
+    )
+    energy = contract("lij,ljk,lik->l", whitening, own, whitening) / own.shape[-1]
+    whitening *= jax.lax.rsqrt(energy)[:, None, None]
     return gates.randomised(key, closed._replace(whitening=whitening))
 
 

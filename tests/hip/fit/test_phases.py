@@ -35,15 +35,15 @@ def brief(key, images):
     return hj.fit(key, images, small(), phases=BRIEF)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-def test_each_phase_of_the_usual_plan_gains_on_held_out_images(monkeypatch, key, patches):
-    monkeypatch.setattr("hipjax.hip.fit.plan.PIXELS_FOR_GATES", 2**15)
+def test_gradients_on_whole_trees_gain_on_held_out_images(key, patches):
     train, scores = patches[::4], {}
 
     def record(model, history):
         scores[history.phase[-1]] = hj.bits_per_dim(key, model, patches[1::4]).mean()
 
-    _, history = hj.fit(key, train, small(), callback=record)
+    _, history = hj.fit(key, train, small(), phases=[hj.Growth(), hj.Gradient()], callback=record)
     paper, _ = hj.fit(key, train, hj.Config.paper(levels=2, labels=4))
     assert list(scores) == ["growth", "gradient"]
     assert history.status == hj.Status.COMPLETE
@@ -57,7 +57,7 @@ def test_a_few_tiny_images_do_not_overfit(key, patches):
     train, held_out = patches[100:250:25], patches[101:251:5]
     model, history = hj.fit(key, train, small(components=32))
     paper, _ = hj.fit(key, train, hj.Config.paper(model.config.levels))
-    assert set(history.phase) == {"growth", "em"}
+    assert set(history.phase) == {"growth", "shifted", "aligned"}
     assert model.active.sum() < 32
     ours, theirs = (hj.bits_per_dim(key, x, held_out).mean() for x in (model, paper))
     assert ours < theirs

@@ -1,0 +1,210 @@
+"""The default way to train gates: gradient ascent in which held-out sites judge each level."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from hipjax._core import devices
+from hipjax._core.compiling import program
+from hipjax._core.numerics import ceil_div, divide
+from hipjax._core.status import Info, Status, report
+from hipjax.hip import likelihood
+from hipjax.hip.analysis import Analysis
+from hipjax.hip.fit import branches, pools
+from hipjax.hip.fit.adapting import adapted
+from hipjax.hip.fit.branches import BATCH, BATCHES
+from hipjax.hip.fit.problem import Likelihood
+from hipjax.hip.forest import Sites
+from hipjax.hip.free import Free, constrain, unconstrain
+from hipjax.hip.maximising import log_prior
+from hipjax.hip.model import Model
+from hipjax.train import descent
+from hipjax.train.loop import StepContext
+from hipjax.train.phases import Counted
+
+UPDATES_PER_SIDE, MOST_UPDATES = 7, {True: 500, False: 1000}
+"""A phase's updates by default: so many for each unit of the root of the data's values, up to a
+limit for each step. That is lower with shifts, which large data has less need of."""
+
+DECAY = 16.0
+"""The finest level's weight decay times the root of the data's values. It doubles on each level."""
+
+SLACK = 3e-3
+"""Beyond half its standard error, a level may lose so many nats a site and channel to chance."""
+
+MOST_LOSS = 5e-3
+"""Without shifts, a first step that loses this many held-out nats per value ends the phase."""
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlyStopping(Counted):
+    """Adam on mini-batches that give every level its share of sites, checked on held-out pixels.
+
+    After each step, a level whose held-out score has fallen goes back to its last good parameters
+    and halves its learning rate. In the last quarter of the steps, the levels that have failed at
+    most once learn from the held-out pixels too, and the others rest.
+
+    Attributes:
+        shifts: whether to train on all shifts of the pyramid. That gives the coarse levels many
+            times the examples, but hides whatever is tied to the pixel grid, such as JPEG blocks.
+        steps: each ends with such a check.
+        updates: mini-batches in each step, rounded up to a multiple of 25. By default, more for
+            more data.
+        rate: the first learning rate. It falls along a cosine.
+    """
+
+    shifts: bool = True
+    steps: int = 12
+    updates: int | None = None
+    rate: float = 1e-2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.rate < math.inf:
+            raise ValueError(f"rate: expected a finite number above 0, got {self.rate}")
+
+    @property
+    def name(self) -> str:
+        return "shifted" if self.shifts else "aligned"
+
+    def step(
+        self, model: Model, problem: Likelihood, context: StepContext
+    ) -> tuple[Model, Info, PyTree]:
+        usual = min(UPDATES_PER_SIDE * problem.values**0.5 / self.steps, MOST_UPDATES[self.shifts])
+        runs, mesh = ceil_div(self.updates or math.ceil(usual), BATCHES), problem.mesh
+        pool = problem.split_pool(context.number * runs * BATCHES * BATCH, self.shifts)
+        draw = functools.partial(
+            branches.draw,
+            problem.random(4, self.shifts, context.number),
+            model,
+            pool,
+            shards=len(mesh.local_devices) if mesh else 1,
+        )
+        is_refining = not (self.shifts or model.config.position)
+        if context.phase_state is None:
+            old, model = model.coarsest, adapted(problem.random(7), model, pool, draw(None))
+            if is_refining and np.any(old.coefficients):  # Shifts gave it more examples.
+                model = dataclasses.replace(model, coarsest=old)
+        kept, moving, state, rates = self._resumed(model, context.phase_state)
+
+        is_checked, reports = context.number < self.steps - self.steps // 4, []
+        decays = (DECAY / problem.values**0.5 * 2 ** np.arange(len(rates))).astype(rates.dtype)
+        schedule = Schedule(self.steps * runs * BATCHES, rates, decays, 3 / (runs * BATCHES))
+        for _ in range(runs):
+            data = draw(pools.TEACHING if is_checked else None), problem.values
+            arrays = moving, kept.fixed, state, data, BATCHES, schedule
+            moved = descent.descend(_loss, (mesh,), _optimiser, mesh, *arrays)
+            moving, state, *own = devices.plain(mesh, moved)
+            reports.append(own)
+        leaves, structure = jax.tree.flatten(moving)
+        trial = Free(jax.tree.unflatten(structure, state[-len(leaves) :]), kept.fixed)
+
+        good, has_converged = rates > self.rate / 3, False
+        if is_checked:
+            batches = (draw(pools.HELD_OUT) for _ in range(min(1 + runs // 8, 8)))
+            gains = np.hstack([np.subtract(_scores(trial, x), _scores(kept, x)) for x in batches])
+            gain, error = gains.mean(1), gains.std(1) / gains.shape[1] ** 0.5
+            good = gain > -error / 2 - SLACK * model.channels / 4.0 ** np.arange(1, len(gain) + 1)
+            is_first = is_refining and context.number == 0
+            has_converged = is_first and gain.sum() < -MOST_LOSS * model.channels
+        best, moving = _chosen(good, (trial.parameters, moving), (kept.parameters,) * 2)
+        model = constrain(kept := Free(best, kept.fixed))
+
+        objectives, finite = np.array(jax.device_get(reports)).T
+        info = report(
+            _with_roots(model, pool.trees, objectives.mean(dtype=model.dtype)), finite.all()
+        )
+        if has_converged and finite.all():
+            info = info._replace(status=jnp.int32(Status.CONVERGED))
+        return (
+            model,
+            info,
+            (jax.tree.leaves((kept, moving)), state, np.where(good, rates, rates / 2)),
+        )
+
+    def _resumed(self, model: Model, remembered: PyTree) -> tuple[Free, PyTree, list, np.ndarray]:
+        """The last good parameters, those that are moving, the optimiser's state, and the rates."""
+        free = unconstrain(model, ["coarsest"])
+        if remembered is None:
+            rates = np.full(model.config.depth, self.rate, model.dtype)
+            return free, free.parameters, descent.initial_state(_optimiser, free.parameters), rates
+        leaves, state, rates = remembered
+        kept, moving = jax.tree.unflatten(jax.tree.structure((free, free.parameters)), leaves)
+        return kept, moving, state, np.asarray(rates)
+
+
+class Schedule(NamedTuple):
+    """The phase's length, each level's rate and decay, and an update's weight in the average."""
+
+    updates: int
+    rates: np.ndarray
+    decays: np.ndarray
+    averaging: float
+
+
+def _optimiser(schedule: Schedule) -> optax.GradientTransformation:
+    """The last leaves of its state are the running average of the parameters."""
+
+    def rate(done: Array, progress: Array) -> Array:
+        return jnp.minimum((done + 1) / 30, 1) * (0.03 + descent.cosine(progress))
+
+    def update(steps: PyTree, mean: PyTree, parameters: PyTree) -> PyTree:
+        def decayed(step: Array, own: Array) -> Array:
+            return step - _by_level(schedule.decays, own) * own if own.ndim > 2 else step
+
+        gates = jax.tree.map(decayed, steps.get("gates"), parameters.get("gates"))
+        steps = steps | {"means": decayed(steps["means"], parameters["means"] * 0.25)}
+        steps = steps if gates is None else steps | {"gates": gates}
+        steps = jax.tree.map(lambda x: x * _by_level(schedule.rates, x), steps)
+        return steps, optax.incremental_update(parameters, mean, schedule.averaging)
+
+    # The first state is asked for with a plain number of updates.
+    adam = descent.adam(rate, jax.tree.leaves(schedule)[0], clip=1.0)
+    return optax.chain(adam, optax.GradientTransformation(lambda parameters: parameters, update))
+
+
+def _loss(
+    mesh: Mesh | None, parameters: PyTree, fixed: PyTree, data: PyTree, index: Array
+) -> Array:
+    def sums(model: Model, shard: Sites) -> PyTree:
+        return jax.tree.map(jnp.sum, branches.terms(model, jax.tree.map(lambda x: x[0], shard)))
+
+    (batches, in_all), model = data, constrain(Free(parameters, fixed))
+    nats, values = devices.summed(mesh, sums)(model, jax.tree.map(lambda x: x[index], batches))
+    return -divide(nats, values) - log_prior(model) / jnp.asarray(in_all, nats.dtype)
+
+
+@program()
+def _scores(free: Free, batches: Sites) -> Array:
+    """`[levels, branches]`."""
+    model, batches = constrain(free), jax.tree.map(lambda x: lax.collapse(x, 0, 2), batches)
+    return lax.collapse(lax.map(lambda x: branches.terms(model, x)[0], batches).swapaxes(0, 1), 1)
+
+
+@program()
+def _with_roots(model: Model, trees: Analysis, of_details: Array) -> Array:
+    """The objective of all values, given that of the details."""
+    weights = trees.weights[:, None, None]
+    values, nats = (
+        (weights * x).sum() for x in (trees.values, likelihood.root_terms(model, trees))
+    )
+    roots = model.channels * jnp.where(trees.roots, weights, 0).sum()
+    return (of_details * (values - roots) + nats) / values
+
+
+@program()
+def _chosen(levels: Array, new: PyTree, old: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: jnp.where(_by_level(levels, x), x, y), new, old)
+
+
+def _by_level(values: Array | np.ndarray, like: Array) -> Array | np.ndarray:
+    return values.reshape(-1, *[1] * (like.ndim - 1))

@@ -1,0 +1,100 @@
+"""What `fit` chooses from the images before it builds a model: depth, size and position."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from hipjax._core.numerics import contract, divide
+from hipjax.data import engine
+from hipjax.data.batch import Planes
+from hipjax.hip.config import USUAL_LEVELS, Config
+
+CELLS = 8
+"""An image's layout is its means over this many cells each way, less their own mean."""
+
+FEWEST_ALIGNED, ALIGNED_SHARE = 8, 0.2
+"""Position is used for at least so many images, if it explains this share of held-out layouts."""
+
+FEWEST_TREES, MOST_LEVELS = 128, 4
+"""Without position. A deeper level has too few sites in a pool to learn from."""
+
+PLENTY = 2**24
+"""With fewer pixels than this, a gated model gets fewer components, as their sixth root."""
+
+
+class Survey(NamedTuple):
+    """Sums over images. The layouts are those of the images that fit in one tile."""
+
+    images: Array
+    pixels: Array
+    whole: Array
+    layouts: Array
+    squares: Array
+
+
+def settled(
+    config: Config, total: Callable[[engine.Pure, PyTree], PyTree], units: tuple[Array, Array]
+) -> Config:
+    """`config` with what it leaves open chosen for the images that `total` sums over."""
+    is_sized = config.components is not None or config.gates is None
+    if config.levels is not None and config.position is not None and is_sized:
+        return config
+    found = jax.tree.map(lambda x: np.asarray(x, float), total(survey, units))
+    position, pixels = config.position, max(found.pixels, 1)
+    position = is_aligned(found) if position is None else position
+    side = math.log2(pixels / max(found.images, 1)) / 2
+    if position:  # An object is best one tree.
+        levels = min(math.ceil(side), USUAL_LEVELS)
+    else:  # A texture needs some trees each way, and enough of them in all.
+        levels = int(min(side - 1, math.log(pixels / FEWEST_TREES, 4), MOST_LEVELS))
+    if not is_sized:
+        most = max(config.gaussian_counts) * min(pixels / PLENTY, 1) ** (1 / 6)
+        config = dataclasses.replace(config, components=4 * max(round(most / 4), 1))
+    return dataclasses.replace(config, levels=config.levels or max(levels, 1), position=position)
+
+
+def is_aligned(found: Survey) -> bool:
+    """Whether the other images' mean layout explains a good share of a held-out image's."""
+    if (count := float(found.whole)) < max(FEWEST_ALIGNED, float(found.images) / 2):
+        return False
+    scatter = found.squares - np.sum(found.layouts**2) / count
+    return bool(scatter * (count / (count - 1)) ** 2 < (1 - ALIGNED_SHARE) * found.squares)
+
+
+def survey(units: tuple[Array, Array], planes: Planes) -> Survey:
+    dtype, extent, window = planes.pixels.dtype, planes.extent, planes.window
+    counted = (planes.observed & planes.in_core()).astype(dtype)
+    first = whole = planes.observed.any((1, 2))
+    if window is not None:
+        first &= (window.origin == 0).all(1)
+        whole = first & (window.whole <= window.stop).all(1)
+    offset, scale = (x.astype(dtype)[None, :, None, None] for x in units)
+    pixels = jnp.clip((planes.pixels - offset) / scale, -10, 10) * counted[:, None]
+    down, across = (
+        jax.nn.one_hot(
+            jnp.arange(n, dtype=jnp.int32)[None] * CELLS // jnp.maximum(length, 1)[:, None],
+            CELLS,
+            dtype=dtype,
+        )
+        for n, length in zip(pixels.shape[2:], extent.T, strict=True)
+    )
+    sums = contract(
+        "nchw,nhy,nwx->ncyx", jnp.concatenate([counted[:, None], pixels], 1), down, across
+    )
+    counts, sums = sums[:, :1], sums[:, 1:]
+    mean = divide(sums.sum((2, 3), keepdims=True), counts.sum((2, 3), keepdims=True))
+    layouts = jnp.where(whole[:, None, None, None], divide(sums - mean * counts, counts), 0)
+    return Survey(
+        first.sum(dtype=dtype),
+        counts.sum(),
+        whole.sum(dtype=dtype),
+        layouts.sum(0),
+        (layouts**2).sum(),
+    )
