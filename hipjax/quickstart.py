@@ -51,7 +51,7 @@ def draw(photographs: list[np.ndarray], samples: list[jax.Array]) -> Figure:
     figure = Figure(figsize=(9, 6.4), layout="constrained")
     for column, name in enumerate(TEXTURES):
         low, high = np.percentile(photographs[column], [0.1, 99.9])
-        shown = {name: photographs[column], "a sample of its model": samples[column]}
+        shown = {name: photographs[column], "a sample of its model": np.asarray(samples[column])}
         for row, (title, image) in enumerate(shown.items()):
             axis = figure.add_subplot(2, len(TEXTURES), 1 + row * len(TEXTURES) + column)
             axis.imshow(image, cmap="gray", vmin=low, vmax=high)
