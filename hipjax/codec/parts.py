@@ -133,11 +133,11 @@ def _units(head: Head, used: np.ndarray, max_error: int) -> Scaling:
     count = max(int(used.sum()) - 1, 1)
     if head.halvings == OWN_UNITS:
         step = Fraction((2 * max_error + 1) * max(len(used) - 1, 1), count)
-        return Scaling(Fraction(head.least), step, step)
+        return Scaling(Fraction(head.least), step, step, count)
     gain = Fraction(1, 2**head.halvings)
     if 0 <= head.least <= 255 - head.span and count == head.span:
-        return Scaling(Fraction(head.least), gain, gain)
-    return Scaling(Fraction(0), Fraction(255, count), gain)
+        return Scaling(Fraction(head.least), gain, gain, count)
+    return Scaling(Fraction(0), Fraction(255, count), gain, count)
 
 
 def _stored_type(used: np.ndarray) -> np.dtype:

@@ -56,7 +56,7 @@ class FixedLevel:
         self.transitions = _table(model.transitions[level][np.ix_(parents, labels)])
         self.mixing = _table(mixing[np.ix_(labels, components)])
         self.labels, self.details = len(labels), BANDS * channels
-        self.first = 1 + model.waves + channels
+        self.first = 1 + model.config.waves + channels
 
         self.is_finest = level == 0
         self.bounds = None
@@ -229,7 +229,7 @@ def identity(prior: Model) -> bytes:
         ]
         heads = filter(None, (own.labels, own.components, own.stds, own.details))
         parts_too += [x for head in heads for x in (head.weight, head.bias, head.slope)]
-    later = [prior.bounds and prior.bounds.context]
+    later = [prior.bounds and prior.bounds.context, config.atoms or None]
     if own is not None and own.means is not None:
         later += [*own.means, prior.prior.log_std]
     for part in (*parts, *parts_too, prior.active, config.label_counts, *later):

@@ -21,11 +21,15 @@ MOST_SITES = 1024
 
 
 class Scaling(NamedTuple):
-    """A coded integer `n` in the prior's units: `zero + step * n`, or as a detail `gain * n`."""
+    """A coded integer `n` in the prior's units: `zero + step * n`, or as a detail `gain * n`.
+
+    The integers run from 0 to `top`.
+    """
 
     zero: Fraction
     step: Fraction
     gain: Fraction
+    top: int
 
 
 def walk(
@@ -63,6 +67,7 @@ class _Reading(NamedTuple):
     zero: np.ndarray
     step: np.ndarray
     gain: np.ndarray
+    top: int
 
 
 def _reading(prior: Model, units: Scaling) -> _Reading:
@@ -72,7 +77,7 @@ def _reading(prior: Model, units: Scaling) -> _Reading:
         rounded = (round(x * 2**UNIT_BITS / Fraction(scale)) for x in exact)
         rows.append([max(min(x, 2**28), -(2**28)) for x in rounded])
     zero, step, gain = np.array(rows).T
-    return _Reading(prior, zero, step, np.where(gain, gain, 1))
+    return _Reading(prior, zero, step, np.where(gain, gain, 1), units.top)
 
 
 def _coarsest(coder: Coder, image: np.ndarray) -> np.ndarray:
@@ -135,6 +140,12 @@ def _level(
         gain, shift = own_gains[detail], own_shifts[detail]
         mean = fixed.clamp(np.floor((forecast.mean - shift) * FRACTIONS / gain), -(2**21), 2**21)
         arguments = [mean, forecast.log_std - log_gains[detail], forecast.variety]
+        if reading.prior.warp is not None:
+            # It expects the warp's noise on an atom. But a black or a white block has no details.
+            pixel = flat[at + area * (detail % channels)]
+            is_inside = (pixel > 0) & (pixel < reading.top)
+            pairs = zip(arguments, (0, fixed.LEAST_LOG, 0), strict=True)
+            arguments = [np.where(is_inside, *pair) for pair in pairs]
         where = some = at + places[detail - count, 0]
         if (kept := present[detail // channels]) is not None:
             some, arguments = where[kept], [x[kept] for x in arguments]
@@ -148,7 +159,7 @@ def _level(
         around = x[1 + channels : 1 + pixels.size].reshape(-1, channels, len(at))
         around -= x[1 : 1 + channels]
         x = fixed.clamp(x * gains + shifts, -LARGEST, LARGEST)
-        if reading.prior.waves:
+        if reading.prior.config.waves:
             x = np.concatenate([x[:1], _waves(rows, height), _waves(columns, width), x[1:]])
         posterior = level.code(
             x,

@@ -105,17 +105,29 @@ def within(
     return masks[0][..., None] & masks[1][..., None, :]
 
 
-def shifted(planes: Planes, shifts: Int[Array, "N 2"]) -> Planes:
-    """Without each image's first rows and columns. A tile's core moves on by as many."""
+def shifted(planes: Planes, shifts: Int[Array, "N 2"], flips: Bool[Array, "N 2"]) -> Planes:
+    """Reversed along the axes in `flips`, then without the first rows and columns.
 
-    def moved(x: Array) -> Array:
+    A tile's core is reversed with it, and moves on by the shift.
+    """
+    extent, window = planes.extent, planes.window
+    starts = shifts + jnp.where(flips, np.array([planes.pixels.shape[2:]], np.int32) - extent, 0)
+
+    def moved(x: Array, start: Array, flip: Array) -> Array:
+        x = jnp.where(flip[0], x[..., ::-1, :], x)
+        x = jnp.where(flip[1], x[..., ::-1], x)
         wide = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, n) for n in x.shape[-2:]])
-        starts = jnp.pad(shifts, [(0, 0), (x.ndim - 3, 0)])
-        return jax.vmap(lambda one, at: jax.lax.dynamic_slice(one, at, x.shape[1:]))(wide, starts)
+        return jax.lax.dynamic_slice(wide, jnp.pad(start, (x.ndim - 2, 0)), x.shape)
 
-    pixels, missing = jax.tree.map(moved, (planes.pixels, planes.missing))
-    sizes = jnp.maximum(planes.extent - shifts, 0)
-    return planes._replace(pixels=pixels, missing=missing, sizes=sizes)
+    pixels, missing = jax.tree.map(
+        lambda x: jax.vmap(moved)(x, starts, flips), (planes.pixels, planes.missing)
+    )
+    if window is not None:
+        window = window._replace(
+            start=jnp.where(flips, jnp.maximum(extent - window.stop, 0), window.start),
+            stop=jnp.where(flips, extent - window.start, window.stop),
+        )
+    return Planes(pixels, jnp.maximum(extent - shifts, 0), missing, planes.weights, window)
 
 
 def grid_of(batch: Batch, channels: int | None) -> tuple[int, ...]:

@@ -1,16 +1,13 @@
 """Sentinels: values such as -9999 or 1e30 that stand for no data, but are not marked as missing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from hipjax._core import devices
-from hipjax._core.numerics import ceil_div
 from hipjax.data.batch import Batch
-from hipjax.data.buckets import LARGEST
-from hipjax.data.inputs import Images, rows
+from hipjax.data.histograms import counted, from_all_hosts, merged
+from hipjax.data.inputs import Images
 
 GAP, RARE, VAST = 10, 0.01, 1e6
 """A channel's least or greatest value is a sentinel if it is rare, and lies beyond all other values
@@ -21,14 +18,13 @@ rare. If all others are equal, as in a binary image, it is no sentinel."""
 def fences(data: Iterable[Images], channels: int | None, mesh: Mesh | None) -> np.ndarray | None:
     """`[2, channels]`: all but the sentinels lie between these. None if there is no sentinel."""
     summaries = [_Extremes() for _ in range(channels or 1)]
-    for pixels in (x for images in data for x in _pixels(images)):
+    # No 8-bit value is far enough to do harm.
+    parts = (x for images in data for x in images.parts if x.images.dtype.itemsize > 1)
+    for pixels in (x for part in parts for x in counted(part, channels)):
         for summary, values in zip(summaries, pixels.T, strict=True):
             summary.add(values)
-    host, hosts = devices.hosts(mesh)
-    table = np.zeros((hosts, len(summaries), 2, 5))
-    table[host] = [summary.table for summary in summaries]
-    table = np.array(devices.over_hosts(mesh, table.view(np.uint32))).view(float)
-    found = np.array([_fence(*own.swapaxes(0, 1).reshape(2, -1)) for own in table.swapaxes(0, 1)]).T
+    tables = from_all_hosts(mesh, np.array([summary.table for summary in summaries]))
+    found = np.array([_fence(*merged(np.hstack(own))) for own in tables.swapaxes(0, 1)]).T
     return found if np.isfinite(found).any() else None
 
 
@@ -63,7 +59,7 @@ class _Extremes:
         ends = np.unique([low, high, *([inner.min(), inner.max()] if inner.size else [])])
         own = [np.count_nonzero(values == end) for end in ends]
         new = np.array([[*ends, ends[len(ends) // 2]], [*own, values.size - sum(own)]], float)
-        distinct, counts = _merged(*np.hstack([self.table, new]))
+        distinct, counts = merged(np.hstack([self.table, new]))
         kept = np.unique(
             np.clip([0, 1, len(distinct) - 2, len(distinct) - 1], 0, len(distinct) - 1)
         )
@@ -72,14 +68,8 @@ class _Extremes:
         self.table[:, -1] = distinct[len(distinct) // 2], counts.sum() - counts[kept].sum()
 
 
-def _merged(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    distinct, which = np.unique(values[counts > 0], return_inverse=True)
-    return distinct, np.bincount(which, counts[counts > 0])
-
-
 def _fence(values: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
     """Of the readings with a sentinel at both ends or at one, the first that holds."""
-    values, counts = _merged(values, counts)
     for below, above in ((1, 1), (1, 0), (0, 1)):
         if len(rest := values[below : len(values) - above]) < 2:
             continue
@@ -88,27 +78,3 @@ def _fence(values: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
         if (gaps > least)[[bool(below), bool(above)]].all():
             return rest[0] if below else -np.inf, rest[-1] if above else np.inf
     return -np.inf, np.inf
-
-
-def _pixels(images: Images) -> Iterator[np.ndarray]:
-    """Those that count, `[pixels, channels]`, a bounded number at a time."""
-    for part in images.parts:
-        if part.images.dtype.itemsize == 1:  # No 8-bit value is far enough to do harm.
-            continue
-        pixels, sizes, missing, weights = rows(jax.device_get(part), images.channels)
-        count, height, width = pixels.shape[:3]
-        step, tall = ceil_div(LARGEST // 4, height * width), ceil_div(LARGEST // 4, width)
-        for first, top in np.ndindex(ceil_div(count, step), ceil_div(height, tall)):
-            some, lines = (
-                slice(first * step, (first + 1) * step),
-                slice(top * tall, (top + 1) * tall),
-            )
-            block = pixels[some, lines]
-            counted = np.ones(block.shape[:3], bool) if missing is None else ~missing[some, lines]
-            if sizes is not None:
-                counted &= np.arange(height)[lines, None] < sizes[some, :1, None]
-                counted &= np.arange(width) < sizes[some, 1:, None]
-            if weights is not None:
-                counted &= weights[some, None, None] > 0
-            if counted.any():
-                yield (block if counted.all() else block[counted]).reshape(-1, images.channels or 1)

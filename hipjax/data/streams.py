@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from hipjax._core.progress import progress_bar
-from hipjax.data import engine, sentinels, shapes
+from hipjax.data import engine, histograms, sentinels, shapes
 from hipjax.data.batch import Batch
 from hipjax.data.buckets import Halo
 from hipjax.data.inputs import Images, batches_in, is_stream, prepare
@@ -57,9 +57,12 @@ class TrainingSet:
         tiles = (tiles for _, tiles in self)
         return engine.add_up(function, parameters, tiles, self.channels, self.mesh)
 
+    def commonest(self) -> tuple[list[np.ndarray], float]:
+        """As `histograms.commonest`."""
+        return histograms.commonest((x for _, x in self._marked()), self.channels, self.mesh)
+
     def _read(self) -> Iterator[tuple[np.ndarray, Tiles]]:
-        for seen, images in self._checked():
-            images = sentinels.marked(images, self.fences) if self.is_stream else images
+        for seen, images in self._marked():
             each = len(images) // len(images.parts)
             for tiles, pieces in engine.batches(images, self.halo, self.key, self.mesh):
                 numbers = np.zeros(len(tiles.batch.images), int)
@@ -67,6 +70,10 @@ class TrainingSet:
                     numbers[slots] = seen + number * each + np.arange(some.start, some.stop)
                 # Waiting here keeps the reader from running ahead of the device without bound.
                 yield numbers, jax.block_until_ready(jax.device_put(tiles))
+
+    def _marked(self) -> Iterator[tuple[int, Images]]:
+        for seen, images in self._checked():
+            yield seen, sentinels.marked(images, self.fences) if self.is_stream else images
 
     def _checked(self) -> Iterator[tuple[int, Images]]:
         """Each batch of a stream, or else all the images, after the number of those before."""

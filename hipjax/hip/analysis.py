@@ -12,7 +12,7 @@ from jax import Array, lax
 from hipjax._core.numerics import ceil_div, divide, pad_to
 from hipjax.data.batch import Planes, within
 from hipjax.data.buckets import Halo
-from hipjax.hip import coarsest, context
+from hipjax.hip import coarsest, context, warp
 from hipjax.hip.config import Config
 from hipjax.hip.model import Model
 from hipjax.pyramid import lifting, transform
@@ -26,12 +26,14 @@ class Bands(NamedTuple):
         details: band by band, with a margin of zeros if neighbours are in the context.
         usable: the sites that depend on no missing pixel; None if no pixel is missing.
         positions: as in `context.positions`; None if the model does not read them.
+        log_det: each site's share of that of the warp; None if there is no warp.
     """
 
     coarse: Array
     details: Array
     usable: Array | None
     positions: Array | None
+    log_det: Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -84,6 +86,10 @@ def analyse(model: Model, planes: Planes) -> Analysis:
     image = planes.pixels.astype(model.dtype) - model.offset[None, :, None, None]
     image *= (1 / model.scale)[None, :, None, None]
     sizes = None if planes.sizes is None else planes.sizes[:, None]
+    log_slopes = None
+    if model.warp is not None:
+        image, log_slopes = jax.vmap(warp.forward, (None, 0))(model.warp, image)
+        log_slopes = jnp.where(planes.observed[:, None], log_slopes.sum(1, keepdims=True), 0)
     if sizes is not None:
         image = jnp.where(within(image.shape[2:], sizes), image, 0)
     spoiled = None if planes.missing is None else planes.missing[:, None]
@@ -92,6 +98,8 @@ def analyse(model: Model, planes: Planes) -> Analysis:
     origin = jnp.zeros_like(extent) if planes.window is None else planes.window.origin
     for level in range(1, config.depth + 1):
         image, details = transform.bands_of(image, wavelet, sizes)
+        if sizes is not None:  # Or XLA works the masked halves out again for each of their uses.
+            image, details = lax.optimization_barrier((image, details))
         if spoiled is not None:
             coarse, bands, _ = transform.split(spoiled.astype(model.dtype), wavelet.reach(), sizes)
             spoiled = coarse > 0
@@ -102,9 +110,13 @@ def analyse(model: Model, planes: Planes) -> Analysis:
         at = jnp.indices(grids[-1], jnp.int32)[None] + (origin >> level)[..., None, None]
         sites = ceil_div(whole, 1 << level)[..., None, None]
         positions = context.positions(at, sites, model.dtype) if config.position else None
-        levels.append(
-            Bands(with_edges(image, model.window.reach, sizes), details, usable, positions)
-        )
+        share = None
+        if log_slopes is not None:  # A site's coarse pixel carries a quarter up to the next level.
+            log_slopes = block_sums(log_slopes) / 4
+            share = log_slopes * (4 if level == config.depth else 3)
+            share = share if usable is None else jnp.where(usable, share, 0)
+        coarse = with_edges(image, model.window.reach, sizes)
+        levels.append(Bands(coarse, details, usable, positions, share))
 
     trees = planes.in_core(2**config.depth)
     widths = image.shape[-1] if sizes is None else sizes[:, 0, 1]
@@ -173,6 +185,13 @@ def with_edges(image: Array, margin: int, sizes: Array | None = None) -> Array:
 
 def with_zeros(planes: Array, margin: int) -> Array:
     return jnp.pad(planes, [(0, 0), (0, 0), *[(margin, margin)] * 2]) if margin else planes
+
+
+def block_sums(planes: Array) -> Array:
+    """Over the blocks of 2 x 2 in the last two axes, with zeros beyond an odd edge."""
+    planes = pad_to(planes, tuple(n + n % 2 for n in planes.shape[-2:]))
+    rows = planes[..., ::2, :] + planes[..., 1::2, :]
+    return rows[..., ::2] + rows[..., 1::2]
 
 
 def _log_det(model: Model, sizes: Array) -> Array:

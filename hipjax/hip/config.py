@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import jax
 
-from hipjax.hip.context import NEIGHBOURS, Context, neighbourhood
+from hipjax.hip.context import NEIGHBOURS, WAVES, Context, neighbourhood
 from hipjax.pyramid import BANDS, lifting
 
 _RANGES = {
@@ -21,6 +21,7 @@ _RANGES = {
     "neighbours": (0, len(NEIGHBOURS)),
     "gates": (1, 1024),
     "coarsest_neighbours": (0, len(NEIGHBOURS)),
+    "atoms": (0, 256),
 }
 
 # A Gaussian's parameters grow with the square of the channels, so more channels get fewer.
@@ -37,6 +38,7 @@ WITHOUT_EXTRAS: dict[str, Any] = {
     "gated_means": False,
     "bounded": False,
     "coarsest_neighbours": 0,
+    "atoms": 0,
 }
 """What the paper's model leaves out, as does any model whose file does not name these fields."""
 
@@ -47,8 +49,8 @@ class Config:
     """A HIP model's structure and prior. It is static: pass it through `jit` like any argument.
 
     `labels`, `components`, `scales`, `radius` and `neighbours` left at None suit the number of
-    channels. `levels` and `position` left at None are chosen by `fit` from the images; `init`
-    takes five levels and no position.
+    channels. `levels`, `position` and `atoms` left at None are chosen by `fit` from the images;
+    `init` takes five levels, no position and no atoms.
 
     Attributes:
         levels: pyramid levels. A tree of labels covers `2**levels` pixels each way.
@@ -70,6 +72,8 @@ class Config:
         bounded: whether contexts are clipped to the range seen in training, so that samples cannot
             run away.
         coarsest_neighbours: on how many earlier pixels each one of the coarsest image depends.
+        atoms: how many values of a channel, such as a black background's or a mask's levels, a
+            warp of the pixel values may spread out. `fit` finds them in integer images.
         prior: how many imaginary sites, distributed like the whole level, each Gaussian has seen.
             0 gives the paper's maximum likelihood.
         floor: the least std of a detail, as a fraction of its RMS over the whole level.
@@ -90,6 +94,7 @@ class Config:
     position: bool | None = None
     bounded: bool = True
     coarsest_neighbours: int = 10
+    atoms: int | None = None
     prior: float = 4.0
     floor: float = 3e-3
 
@@ -142,7 +147,7 @@ class Config:
     def resolved(self, channels: int | None) -> Config:
         """The config of a model for these images, with nothing left to choose."""
         suited = next(row for most, row in _BY_CHANNELS.items() if (channels or 1) <= most)
-        suited = suited | {"levels": USUAL_LEVELS, "position": False}
+        suited = suited | {"levels": USUAL_LEVELS, "position": False, "atoms": 0}
         if self.context is not neighbourhood:  # A user's function expects one size of window.
             suited["radius"] = 1
         unset = {name: value for name, value in suited.items() if getattr(self, name) is None}
@@ -154,6 +159,11 @@ class Config:
     def depth(self) -> int:
         """The number of levels, also where that has been left open."""
         return self.levels or USUAL_LEVELS
+
+    @property
+    def waves(self) -> int:
+        """How many values at the start of the context give the position."""
+        return 2 * WAVES if self.position else 0
 
     @property
     def label_counts(self) -> tuple[int, ...]:

@@ -31,11 +31,13 @@ class Sites(NamedTuple):
         x: `[size, sites]`, the vectors of `regression`.
         present: `[3 or 1, sites]`, or None if all details of all sites count.
         real: `[sites]`, false for padding.
+        log_det: `[1, 1, sites]`, as in `Bands`.
     """
 
     x: Array
     present: Array | None
     real: Array
+    log_det: Array | None = None
 
 
 def map_trees(
@@ -146,7 +148,7 @@ def _sites(
 ) -> Tiers[Sites]:
     here, around = context.window(0), model.window
     neighbours_then_own = context.Offsets(*np.concatenate([model.neighbours, here], axis=1))
-    coarse, details, usable, positions = zip(
+    coarse, details, usable, positions, log_det = zip(
         *jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), levels), strict=True
     )
 
@@ -160,7 +162,10 @@ def _sites(
     read += [] if positions[0] is None else [_read(positions, here)]
     x = tiers.each(functools.partial(vectors, model), *read)
     masks = [] if usable[0] is None else [_read(usable, here)]
-    return tiers.each(sites, x, _places(len(levels), shape), *masks)
+    found = tiers.each(sites, x, _places(len(levels), shape), *masks)
+    if log_det[0] is None:
+        return found
+    return tiers.each(lambda own, x: own._replace(log_det=x), found, _read(log_det, here))
 
 
 def _places(levels: int, shape: tuple[int, ...] | None) -> Tiers[np.ndarray]:

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from hipjax._core.numerics import divide, pad_to, widened
 from hipjax.data.batch import Map, Planes
 from hipjax.hip import likelihood
-from hipjax.hip.analysis import Analysis, analyse
+from hipjax.hip.analysis import Analysis, analyse, block_sums
 from hipjax.hip.forest import Sites, map_trees
 from hipjax.hip.likelihood import LevelParameters, transitions
 from hipjax.hip.model import Model
@@ -100,8 +100,7 @@ def by_pixel(levels: list[Array], observed: Array) -> Array:
     shape = tuple(n << len(levels) for n in levels[-1].shape[1:])
     pixels = [pad_to(observed, shape).astype(levels[0].dtype)]
     for _ in levels:
-        rows = pixels[-1][:, ::2] + pixels[-1][:, 1::2]
-        pixels.append(rows[..., ::2] + rows[..., 1::2])
+        pixels.append(block_sums(pixels[-1]))
     share = jnp.zeros_like(pixels[-1])
     for terms, counts in zip(levels[::-1], pixels[::-1], strict=False):
         # Fused with what makes it, the repetition takes three times as long on a CPU.

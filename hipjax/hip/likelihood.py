@@ -162,6 +162,8 @@ def of_level(parameters: LevelParameters, sites: Sites) -> tuple[Array, Array | 
         mean = contract("b,bn->n", parameters.parents, transition.normaliser)[None]
         log_potential += transition.log_weight - jnp.log(mean)
         normaliser = transition.normaliser * (1 / mean)
+    if sites.log_det is not None:
+        log_potential += sites.log_det[0]
     if precision is not None:
         precision = precision[:, None] * (1 if stretch is None else exp(-2 * stretch)[None])
     return log_potential, normaliser, Factors(x, transition, mixture, mixing, scales, precision)

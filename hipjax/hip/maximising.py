@@ -99,4 +99,4 @@ def _coarsest_prior(model: Model) -> Array:
     """The moments of an imaginary coarsest pixel, which is unrelated to its context."""
     rms = jnp.ones_like(model.offset) if model.prior.coarsest is None else model.prior.coarsest
     power = jnp.tile(rms**2, model.config.coarsest_neighbours + 1)
-    return jnp.diag(jnp.pad(power, (1 + model.waves, 0), constant_values=1))[None]
+    return jnp.diag(jnp.pad(power, (1 + model.config.waves, 0), constant_values=1))[None]

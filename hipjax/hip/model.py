@@ -16,10 +16,11 @@ from hipjax._core.compiling import concrete, program
 from hipjax._core.numerics import pad_to
 from hipjax._core.printing import concise
 from hipjax.data.shapes import check_type
-from hipjax.hip import context, gates, regression
+from hipjax.hip import context, gates, regression, warp
 from hipjax.hip.config import Config
 from hipjax.hip.gates import Gates
 from hipjax.hip.regression import Gaussians
+from hipjax.hip.warp import Warp
 from hipjax.pyramid import BANDS
 from hipjax.tree import recursions
 
@@ -88,6 +89,7 @@ class Model:
         active: `[levels, gaussians]`, 1 for the Gaussians in use and 0 for spare capacity.
         prior: see `Prior`.
         bounds: see `Bounds`; None unless the config is `bounded`.
+        warp: see `Warp`; None if the config has no `atoms`.
     """
 
     config: Config = dataclasses.field(metadata={"static": True})
@@ -102,15 +104,11 @@ class Model:
     active: Array
     prior: Prior
     bounds: Bounds | None = None
+    warp: Warp | None = None
 
     @property
     def window(self) -> context.Offsets:
         return context.window(self.config.radius or 0)
-
-    @property
-    def waves(self) -> int:
-        """How many values at the start of the context give the position."""
-        return 2 * context.WAVES if self.config.position else 0
 
     @property
     def neighbours(self) -> context.Offsets:
@@ -134,7 +132,7 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
         max(config.gaussian_counts),
         BANDS * channels,
     )
-    waves, causal = 2 * context.WAVES * bool(config.position), config.coarsest_neighbours
+    waves, causal = config.waves, config.coarsest_neighbours
     regressors = waves + context.size(config.context, config.radius or 0, channels)
     regressors += details * (config.neighbours or 0)
     size = 1 + regressors + details
@@ -175,6 +173,7 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
             jnp.ones_like(offset) if causal else None,
         ),
         bounds=bounds if config.bounded else None,
+        warp=warp.identity(channels, config.atoms, dtype) if config.atoms else None,
     )
 
 
@@ -239,13 +238,14 @@ def at_level[Tree](tree: Tree, level: int) -> Tree:
 
 
 def without_finest(model: Model, count: int) -> Model:
-    """The model's own density of its images halved `count` times."""
+    """The model's own density of its warped images, halved `count` times."""
     counts, rest = model.config.label_counts[count:], lambda x: x[count:]
     parts = "emissions", "transitions", "mixing", "scale_weights", "gates", "active"
     by_level = {name: jax.tree.map(rest, getattr(model, name)) for name in parts}
     return dataclasses.replace(
         model,
-        config=dataclasses.replace(model.config, levels=len(counts), labels=counts),
+        config=dataclasses.replace(model.config, levels=len(counts), labels=counts, atoms=0),
+        warp=None,
         prior=jax.tree.map(rest, model.prior)._replace(coarsest=model.prior.coarsest),
         bounds=model.bounds and model.bounds._replace(context=rest(model.bounds.context)),
         **by_level,

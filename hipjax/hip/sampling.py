@@ -19,7 +19,7 @@ from hipjax.data.batch import Planes, grid_of
 from hipjax.data.inputs import ImageLike, namespace, padded, prepare
 from hipjax.data.noise import in_corners
 from hipjax.data.shapes import grid_shape
-from hipjax.hip import coarsest, context, gates, inference, likelihood, regression
+from hipjax.hip import coarsest, context, gates, inference, likelihood, regression, warp
 from hipjax.hip.analysis import with_edges
 from hipjax.hip.model import Model, at_level, check_model, log_scales, tables, without_finest
 from hipjax.pyramid import BANDS, transform
@@ -112,6 +112,7 @@ def _sample(
     sizes = [
         transform.level_sizes(None if true is None else true[1:], n) for n in range(levels + 1)
     ]
+    offset, scale = model.offset[:, None, None, None], model.scale[:, None, None, None]
     keys, choices = jax.random.split(key), len(jax.tree.leaves(tables(model)))
 
     # The generator is slow to compile, so all levels draw at once and take their share.
@@ -138,8 +139,11 @@ def _sample(
             None if true is None else jnp.broadcast_to(jnp.asarray(sizes[start]), (count, 2))
         )
         planes = Planes(jnp.moveaxis(coarse, -1, 1), own_sizes)
-        image = planes.pixels.swapaxes(0, 1) - model.offset[:, None, None, None]
-        image = jnp.where(planes.observed[None], image / model.scale[:, None, None, None], 0)
+        image = (planes.pixels.swapaxes(0, 1) - offset) / scale
+        if model.warp is not None:
+            image = warp.of_means(model.warp, image)
+            planes = planes._replace(pixels=(image * scale + offset).swapaxes(0, 1))
+        image = jnp.where(planes.observed[None], image, 0)
         # The labels above are drawn from their posterior, which the given image alone settles.
         above = (
             [] if start == levels else inference.likelihoods(without_finest(model, start), planes)
@@ -173,8 +177,8 @@ def _sample(
         image = transform.merge(image, bands, (rows, columns), model.config.pyramid, sizes[level])
         labels = _inherited(labels, (rows, columns))
 
-    image = image * model.scale[:, None, None, None] + model.offset[:, None, None, None]
-    return jnp.moveaxis(image, 0, -1).reshape(shape)
+    image = image if model.warp is None else warp.inverse(model.warp, image)
+    return jnp.moveaxis(image * scale + offset, 0, -1).reshape(shape)
 
 
 def _inherited(labels: Array, shape: tuple[int, int]) -> Array:

@@ -11,6 +11,7 @@ from hipjax.hip.context import contrasts, neighbourhood
 from hipjax.hip.gates import Gates, Head, Layer
 from hipjax.hip.model import Bounds, Model, Prior, blank
 from hipjax.hip.regression import Gaussians
+from hipjax.hip.warp import Warp
 from hipjax.pyramid import Lifting, Step
 
 
@@ -24,13 +25,13 @@ HIP = Schema(
         "Model": Record(
             Model,
             "config offset scale emissions transitions mixing scale_weights gates coarsest active "
-            "prior bounds",
+            "prior bounds warp",
             _check_model,
         ),
         "Config": Record(
             Config,
             "levels labels components scales grow channels pyramid radius context neighbours gates "
-            "prior floor gated_means position bounded coarsest_neighbours",
+            "prior floor gated_means position bounded coarsest_neighbours atoms",
             build=functools.partial(Config, **WITHOUT_EXTRAS),
         ),
         "Lifting": Record(Lifting, "steps gain"),
@@ -40,6 +41,7 @@ HIP = Schema(
         "Head": Record(Head, "weight bias slope"),
         "Layer": Record(Layer, "weight bias"),
         "Prior": Record(Prior, "moments log_spread=log_std log_floor coarsest"),
+        "Warp": Record(Warp, "knots images reach"),
         "Bounds": Record(Bounds, "regressors=context coarsest"),
     },
     {"context": neighbourhood, "contrasts": contrasts},

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from hipjax._core import devices, loops
 from hipjax._core.compiling import program
 from hipjax._core.numerics import all_finite
 
-type Optimiser = optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
-"""An optax optimiser, or a hashable function that makes one for a number of updates."""
+type Optimiser = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+"""An optax optimiser, or a hashable function that makes one for a number of updates, or for a
+pytree that says more about the run."""
 
 
 class Descent(NamedTuple):
@@ -61,9 +62,9 @@ def cosine(progress: Array) -> Array:
 
 
 @program(0)
-def initial_state(optimiser: Optimiser, parameters: PyTree) -> list[Array]:
-    """As plain arrays, which any checkpoint can hold."""
-    return jax.tree.leaves(_made(optimiser, jnp.ones(())).init(parameters))
+def initial_state(optimiser: Optimiser, parameters: PyTree, total: PyTree = 1.0) -> list[Array]:
+    """As plain arrays, which any checkpoint can hold. `total` is as for `descend`."""
+    return jax.tree.leaves(_made(optimiser, total).init(parameters))
 
 
 def update(

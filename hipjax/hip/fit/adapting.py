@@ -21,8 +21,10 @@ RIDGES = (0.0, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
 TRIAL_SIDE, MOST_EXCESS = 96, 1.15
 
 
-def adapted(random: np.random.Generator, model: Model, pool: Pool, batches: Sites) -> Model:
-    """With bounds that take in the pool, and the best stable density of its coarsest pixels.
+def adapted(
+    random: np.random.Generator, model: Model, pool: Pool, batches: Sites, keep: bool
+) -> Model:
+    """With bounds that take in the pool, and unless told to `keep` it a new coarsest density.
 
     In two dimensions, least squares may give an autoregression whose samples oscillate from bound
     to bound. So it gets the least ridge under which a trial sample has about the data's power.
@@ -30,6 +32,8 @@ def adapted(random: np.random.Generator, model: Model, pool: Pool, batches: Site
     noise = random.standard_normal((model.channels, 1, TRIAL_SIDE, TRIAL_SIDE)).astype(model.dtype)
     for ridge in RIDGES:
         trial, excess = _trial(model, pool.trees, pool.share, batches, ridge, noise)
+        if keep:
+            return dataclasses.replace(trial, coarsest=model.coarsest)
         if not model.config.coarsest_neighbours or excess < MOST_EXCESS**2:
             break
     return trial
@@ -62,7 +66,9 @@ def _trial(
         model = dataclasses.replace(model, bounds=bounds)
     moments = statistics.of_coarsest(model, trees) / share
     power, size = jnp.diagonal(moments.sum((0, 1))), moments.shape[-1]
-    is_neighbour = (np.arange(size) > model.waves) & (np.arange(size) < size - model.channels)
+    is_neighbour = (np.arange(size) > model.config.waves) & (
+        np.arange(size) < size - model.channels
+    )
     moments *= 1 + ridge * jnp.asarray(np.diag(is_neighbour), moments.dtype)[None, None]
     model = dataclasses.replace(model, coarsest=update_coarsest(model, moments))
     drawn = coarsest.sample(model, noise, TRIAL_SIDE, TRIAL_SIDE)[:, 0, TRIAL_SIDE // 2 :]

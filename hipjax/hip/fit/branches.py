@@ -57,7 +57,7 @@ def _batches(model: Model, trees: Analysis, chosen: Array) -> Sites:
 def cut(model: Model, trees: Analysis, numbers: Array, pixels: Array) -> Sites:
     """The branches above `pixels`, `[2, N]`, of the first of each four trees in `numbers`."""
     levels, here = model.config.depth, context.window(0)
-    offsets = model.window, context.Offsets(*np.hstack([model.neighbours, here])), here, here
+    offsets = model.window, context.Offsets(*np.hstack([model.neighbours, here])), *[here] * 3
 
     def places(level: int) -> tuple[Array, Array]:
         """The sites' trees `[slots, sites]`, and their rows and columns `[2, slots, sites]`."""
@@ -87,9 +87,9 @@ def cut(model: Model, trees: Analysis, numbers: Array, pixels: Array) -> Sites:
         return [read(*x, tree, at) for x in zip(trees.levels[level], offsets, strict=True)], exist
 
     found = jax.tree.map(lambda *x: jnp.concatenate(x), *map(of_level, range(levels)))
-    (coarse, details, usable, positions), exist = found
+    (coarse, details, usable, positions, log_det), exist = found
     x = jax.vmap(functools.partial(forest.vectors, model))(coarse, details, positions)
-    return Sites(x, exist[:, 1:] & usable[:, 0], exist[:, 0])
+    return Sites(x, exist[:, 1:] & usable[:, 0], exist[:, 0], log_det)
 
 
 def terms(model: Model, sites: Sites) -> tuple[Array, Array]:

@@ -13,12 +13,12 @@ from hipjax.data.inputs import Field, ImagesLike, infer_channels
 from hipjax.data.streams import TrainingSet, first_images
 from hipjax.hip import gates
 from hipjax.hip.analysis import halo_of
-from hipjax.hip.config import Config
+from hipjax.hip.config import WITHOUT_EXTRAS, Config
 from hipjax.hip.fit import branches, survey
 from hipjax.hip.fit.phases import Growth, StepwiseEM
 from hipjax.hip.fit.pools import TEACHING
 from hipjax.hip.fit.problem import Likelihood, is_adaptive
-from hipjax.hip.fit.start import blank_model, checked, init_from_branches, init_from_stats, units
+from hipjax.hip.fit.start import checked, init_from_branches, init_from_stats
 from hipjax.hip.fit.stopping import EarlyStopping
 from hipjax.hip.model import Model, check_model
 from hipjax.train.loop import Callback, History, Phase, resumed, train
@@ -32,6 +32,8 @@ _STORED_PLANS: dict[tuple[str, ...], list[Phase]] = {
     ("stepwise", "gradient"): [StepwiseEM(steps=2), Gradient()],
 }
 """The default plans that a checkpoint of format 1 may be in the middle of."""
+
+_STORED_GATES = 48, 32
 
 
 def fit(
@@ -92,11 +94,7 @@ def fit(
     margin, step = halo_of(config.resolved(config.channels))  # A shift takes up to one more step.
     tiles = TrainingSet(key, data, config.channels, Halo(margin + step, step), mesh, progress)
 
-    def blank() -> Model:
-        own = units(tiles.total, config.channels)
-        return blank_model(survey.settled(config, tiles.total, own), *own)
-
-    model = resumed(start, history, blank)
+    model = resumed(start, history, lambda: survey.blank_for(config, tiles))
     problem = Likelihood(tiles, model, tolerance)
     if phases is None:
         phases = _usual_phases(
@@ -135,7 +133,7 @@ def _usual_phases(config: Config, history: History) -> list[Phase]:
     growth: list[Phase] = [Growth()] if history.afresh and config.grow else []
     if config.gates is None:
         return [*growth, EM()]
-    if history.plan in _STORED_PLANS:
+    if history.plan in _STORED_PLANS and _lacks_extras(config):
         return _STORED_PLANS[history.plan]
     if config.position:
         return [*growth, EarlyStopping(shifts=False, steps=30)]
@@ -143,6 +141,15 @@ def _usual_phases(config: Config, history: History) -> list[Phase]:
 
 
 def _describes(config: Config, stored: Config) -> bool:
-    """Whether a stored model's config has all that `config` asks for beyond the defaults."""
-    asked = {name: x for name, x in vars(config).items() if x != getattr(Config(), name)}
+    """Whether `fit` could have made `stored` of `config`, now or under the defaults of format 1."""
+    is_open = {name for name, x in vars(config).items() if x is None and name != "gates"}
+    is_open |= {"grow"} if config.grow == "auto" else set()
+    if _lacks_extras(stored):
+        changed = [*WITHOUT_EXTRAS, *["gates"] * (stored.gates == _STORED_GATES)]
+        is_open |= {name for name in changed if getattr(config, name) == getattr(Config(), name)}
+    asked = {name: x for name, x in vars(config).items() if name not in is_open}
     return dataclasses.replace(stored, **asked) == stored
+
+
+def _lacks_extras(config: Config) -> bool:
+    return dataclasses.replace(config, **WITHOUT_EXTRAS) == config

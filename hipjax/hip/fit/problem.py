@@ -21,7 +21,7 @@ from hipjax.data.noise import generator
 from hipjax.data.streams import TrainingSet
 from hipjax.hip import em, gradient, statistics
 from hipjax.hip.analysis import Analysis
-from hipjax.hip.fit import pools
+from hipjax.hip.fit import pools, symmetries
 from hipjax.hip.fit.pools import HoldOut, Pool
 from hipjax.hip.free import Free, constrain, unconstrain
 from hipjax.hip.gates import Gates, are_closed
@@ -96,10 +96,15 @@ class Likelihood(Problem):
             # An eighth is held out, but no more than about two megapixels.
             held = HoldOut(side * (4 if trees >= 128 else 2), max(8, int(trees * side**2) >> 21))
             random = self.random(5, *name)
+            own = self.symmetries if shifts else None
             self._latest[name] = pools.draw(
-                self.images, self._model, random, capacity, held, passes
+                self.images, self._model, random, capacity, held, passes, own
             )
         return self._latest[name]
+
+    @functools.cached_property
+    def symmetries(self) -> symmetries.Symmetries:
+        return symmetries.of_trees(self._model, self.subsample().trees, self.subsample().owners)
 
     @functools.cached_property
     def values(self) -> float:

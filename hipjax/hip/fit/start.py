@@ -206,12 +206,8 @@ def _gates(key: Array, model: Model, closed: Gates, moments: Array, values: Arra
     own = moments[:, -1, contrast, contrast]
     if not model.config.gated_means or not own.size:
         return gates.randomised(key, closed._replace(whitening=jax.vmap(regression.whitening)(own)))
-    whitening = jax.vmap(regression.whitening)(
-        own
-        * (1 + jnp.asarray(RIDGE / values, own.dtype) * jnp.eye(own.shape[-1], dtype=own.dtype))[
-            None
-        ]
-    )
+    ridge = jnp.asarray(RIDGE / values, own.dtype) * jnp.eye(own.shape[-1], dtype=own.dtype)
+    whitening = jax.vmap(regression.whitening)(own * (1 + ridge[None]))
     energy = contract("lij,ljk,lik->l", whitening, own, whitening) / own.shape[-1]
     whitening *= jax.lax.rsqrt(energy)[:, None, None]
     return gates.randomised(key, closed._replace(whitening=whitening))

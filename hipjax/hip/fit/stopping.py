@@ -32,11 +32,14 @@ from hipjax.train.loop import StepContext
 from hipjax.train.phases import Counted
 
 UPDATES_PER_SIDE, MOST_UPDATES = 7, {True: 500, False: 1000}
-"""A phase's updates by default: so many for each unit of the root of the data's values, up to a
+"""A phase's updates by default: so many for each unit of the root of the data's pixels, up to a
 limit for each step. That is lower with shifts, which large data has less need of."""
 
+COPIES = 1.5
+"""By how much each symmetry multiplies the data, in effect."""
+
 DECAY = 16.0
-"""The finest level's weight decay times the root of the data's values. It doubles on each level."""
+"""The finest level's weight decay times the root of the data's pixels. It doubles on each level."""
 
 SLACK = 3e-3
 """Beyond half its standard error, a level may lose so many nats a site and channel to chance."""
@@ -79,67 +82,52 @@ class EarlyStopping(Counted):
     def step(
         self, model: Model, problem: Likelihood, context: StepContext
     ) -> tuple[Model, Info, PyTree]:
-        usual = min(UPDATES_PER_SIDE * problem.values**0.5 / self.steps, MOST_UPDATES[self.shifts])
-        runs, mesh = ceil_div(self.updates or math.ceil(usual), BATCHES), problem.mesh
+        schedule, runs = self._schedule(model, problem)
         pool = problem.split_pool(context.number * runs * BATCHES * BATCH, self.shifts)
-        draw = functools.partial(
-            branches.draw,
-            problem.random(4, self.shifts, context.number),
-            model,
-            pool,
-            shards=len(mesh.local_devices) if mesh else 1,
-        )
+        random, mesh = problem.random(4, self.shifts, context.number), problem.mesh
+        shards = len(mesh.local_devices) if mesh else 1
+        draw = functools.partial(branches.draw, random, model, pool, shards=shards)
         is_refining = not (self.shifts or model.config.position)
         if context.phase_state is None:
-            old, model = model.coarsest, adapted(problem.random(7), model, pool, draw(None))
-            if is_refining and np.any(old.coefficients):  # Shifts gave it more examples.
-                model = dataclasses.replace(model, coarsest=old)
-        kept, moving, state, rates = self._resumed(model, context.phase_state)
+            # Shifts have given the coarsest image's regression more examples.
+            is_kept = is_refining and bool(np.any(model.coarsest.coefficients))
+            model = adapted(problem.random(7), model, pool, draw(None), is_kept)
+        kept, moving, state, rates = _resumed(model, schedule, context.phase_state)
 
         is_checked, reports = context.number < self.steps - self.steps // 4, []
-        decays = (DECAY / problem.values**0.5 * 2 ** np.arange(len(rates))).astype(rates.dtype)
-        schedule = Schedule(self.steps * runs * BATCHES, rates, decays, 3 / (runs * BATCHES))
         for _ in range(runs):
             data = draw(pools.TEACHING if is_checked else None), problem.values
-            arrays = moving, kept.fixed, state, data, BATCHES, schedule
+            arrays = moving, kept.fixed, state, data, BATCHES, schedule._replace(rates=rates)
             moved = descent.descend(_loss, (mesh,), _optimiser, mesh, *arrays)
             moving, state, *own = devices.plain(mesh, moved)
             reports.append(own)
         leaves, structure = jax.tree.flatten(moving)
         trial = Free(jax.tree.unflatten(structure, state[-len(leaves) :]), kept.fixed)
 
-        good, has_converged = rates > self.rate / 3, False
+        good, loss = rates > self.rate / 3, 0.0
         if is_checked:
-            batches = (draw(pools.HELD_OUT) for _ in range(min(1 + runs // 8, 8)))
-            gains = np.hstack([np.subtract(_scores(trial, x), _scores(kept, x)) for x in batches])
-            gain, error = gains.mean(1), gains.std(1) / gains.shape[1] ** 0.5
-            good = gain > -error / 2 - SLACK * model.channels / 4.0 ** np.arange(1, len(gain) + 1)
-            is_first = is_refining and context.number == 0
-            has_converged = is_first and gain.sum() < -MOST_LOSS * model.channels
+            batches = [draw(pools.HELD_OUT) for _ in range(min(1 + runs // 8, 8))]
+            good, loss = _judged(trial, kept, batches, model.channels)
         best, moving = _chosen(good, (trial.parameters, moving), (kept.parameters,) * 2)
         model = constrain(kept := Free(best, kept.fixed))
 
         objectives, finite = np.array(jax.device_get(reports)).T
-        info = report(
-            _with_roots(model, pool.trees, objectives.mean(dtype=model.dtype)), finite.all()
-        )
-        if has_converged and finite.all():
+        objective = _with_roots(model, pool.trees, objectives.mean(dtype=model.dtype))
+        info = report(objective, finite.all())
+        if is_refining and context.number == 0 and loss > MOST_LOSS and finite.all():
             info = info._replace(status=jnp.int32(Status.CONVERGED))
-        return (
-            model,
-            info,
-            (jax.tree.leaves((kept, moving)), state, np.where(good, rates, rates / 2)),
-        )
+        rates = np.where(good, rates, rates / 2)
+        return model, info, (jax.tree.leaves((kept, moving)), state, rates)
 
-    def _resumed(self, model: Model, remembered: PyTree) -> tuple[Free, PyTree, list, np.ndarray]:
-        """The last good parameters, those that are moving, the optimiser's state, and the rates."""
-        free = unconstrain(model, ["coarsest"])
-        if remembered is None:
-            rates = np.full(model.config.depth, self.rate, model.dtype)
-            return free, free.parameters, descent.initial_state(_optimiser, free.parameters), rates
-        leaves, state, rates = remembered
-        kept, moving = jax.tree.unflatten(jax.tree.structure((free, free.parameters)), leaves)
-        return kept, moving, state, np.asarray(rates)
+    def _schedule(self, model: Model, problem: Likelihood) -> tuple[Schedule, int]:
+        """With the first rates; and how many runs of `BATCHES` updates a step makes."""
+        copies = COPIES ** sum(problem.symmetries) if self.shifts else 1
+        side, levels = (copies * problem.values / model.channels) ** 0.5, model.config.depth
+        usual = min(UPDATES_PER_SIDE * side / self.steps, MOST_UPDATES[self.shifts])
+        runs = ceil_div(self.updates or math.ceil(usual), BATCHES)
+        decays = (DECAY / side * 2 ** np.arange(levels)).astype(model.dtype)
+        rates = np.full(levels, self.rate, model.dtype)
+        return Schedule(self.steps * runs * BATCHES, rates, decays, 3 / (runs * BATCHES)), runs
 
 
 class Schedule(NamedTuple):
@@ -149,6 +137,30 @@ class Schedule(NamedTuple):
     rates: np.ndarray
     decays: np.ndarray
     averaging: float
+
+
+def _resumed(
+    model: Model, schedule: Schedule, remembered: PyTree
+) -> tuple[Free, PyTree, list, np.ndarray]:
+    """The last good parameters, those that are moving, the optimiser's state, and the rates."""
+    free = unconstrain(model, ["coarsest"])
+    if remembered is None:
+        state = descent.initial_state(_optimiser, free.parameters, schedule)
+        return free, free.parameters, state, schedule.rates
+    leaves, state, rates = remembered
+    kept, moving = jax.tree.unflatten(jax.tree.structure((free, free.parameters)), leaves)
+    return kept, moving, state, np.asarray(rates)
+
+
+def _judged(
+    trial: Free, kept: Free, batches: list[Sites], channels: int
+) -> tuple[np.ndarray, float]:
+    """Which levels of `trial` are no worse on held-out branches, and the nats per value lost."""
+    gains = (
+        np.hstack([np.subtract(_scores(trial, x), _scores(kept, x)) for x in batches]) / channels
+    )
+    gain, error = gains.mean(1), gains.std(1) / gains.shape[1] ** 0.5
+    return gain > -error / 2 - SLACK / 4.0 ** np.arange(1, len(gain) + 1), -gain.sum()
 
 
 def _optimiser(schedule: Schedule) -> optax.GradientTransformation:
@@ -167,8 +179,7 @@ def _optimiser(schedule: Schedule) -> optax.GradientTransformation:
         steps = jax.tree.map(lambda x: x * _by_level(schedule.rates, x), steps)
         return steps, optax.incremental_update(parameters, mean, schedule.averaging)
 
-    # The first state is asked for with a plain number of updates.
-    adam = descent.adam(rate, jax.tree.leaves(schedule)[0], clip=1.0)
+    adam = descent.adam(rate, schedule.updates, clip=1.0)
     return optax.chain(adam, optax.GradientTransformation(lambda parameters: parameters, update))
 
 

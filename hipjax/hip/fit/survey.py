@@ -1,4 +1,4 @@
-"""What `fit` chooses from the images before it builds a model: depth, size and position."""
+"""What `fit` chooses from the images before it builds a model: depth, size, position and warp."""
 
 import dataclasses
 import math
@@ -14,7 +14,10 @@ from jaxtyping import PyTree
 from hipjax._core.numerics import contract, divide
 from hipjax.data import engine
 from hipjax.data.batch import Planes
+from hipjax.data.streams import TrainingSet
 from hipjax.hip.config import USUAL_LEVELS, Config
+from hipjax.hip.fit import atoms, start
+from hipjax.hip.model import Model
 
 CELLS = 8
 """An image's layout is its means over this many cells each way, less their own mean."""
@@ -37,6 +40,21 @@ class Survey(NamedTuple):
     whole: Array
     layouts: Array
     squares: Array
+
+
+def blank_for(config: Config, images: TrainingSet) -> Model:
+    """A blank model in these images' units, with what `config` leaves open chosen for them."""
+    units = start.units(images.total, config.channels)
+    config = settled(config, images.total, units)
+    if config.atoms == 0:
+        return start.blank_model(config, *units)
+    (tables, pixels), most = images.commonest(), config.atoms or atoms.FEW_LEVELS
+    offset, scale = jax.device_get(units)
+    each = [atoms.found(x, pixels, own, most) for x, own in zip(tables, scale, strict=True)]
+    count = config.atoms or max(len(own.knots) for own in each)
+    model = start.blank_model(dataclasses.replace(config, atoms=count), *units)
+    warp = atoms.warp_of(each, count, offset, scale) if count else None
+    return dataclasses.replace(model, warp=warp)
 
 
 def settled(

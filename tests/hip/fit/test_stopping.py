@@ -1,7 +1,6 @@
 """The default plan: what it chooses, what it trains on, and what it learns."""
 
 import dataclasses
-import itertools
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from hipjax.data.batch import flatten
 from hipjax.data.buckets import Halo
 from hipjax.data.streams import TrainingSet
 from hipjax.hip import forest
-from hipjax.hip.fit import branches, pools, start, survey
+from hipjax.hip.fit import branches, pools, start, survey, symmetries
 from hipjax.hip.model import blank
 from tests import reference
 from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model, slow, small
@@ -61,21 +60,42 @@ def test_a_branch_has_the_likelihood_of_its_tree_less_the_other_subtrees(rng, op
     assert_close(finest_first.sum() + details * np.log(float(model.scale[0])), expected, 1e-4)
 
 
-def test_no_shift_lets_a_held_out_pixel_teach(key, rng):
-    """Each pixel's value is its number, so a tree's details and mean give away where it lies."""
-    image = np.arange(40.0 * 40, dtype=np.float32).reshape(40, 40)
+def test_no_shift_or_reflection_lets_a_held_out_pixel_teach(key, rng):
+    """Each pixel's value is its number, so a tree's mean gives away where it lies."""
+    image = np.arange(38.0 * 40, dtype=np.float32).reshape(38, 40)
     model = blank(CONFIG, *jax.device_put((np.zeros(1, "f"), np.ones(1, "f"))))
-    pool = pools.draw(training_set(key, [image]), model, rng, 4096, pools.HoldOut(8, 4), 40)
+    every, held = symmetries.Symmetries(True, True, True, True), pools.HoldOut(8, 4)
+    pool = pools.draw(training_set(key, [image]), model, rng, 4096, held, 40, every)
     whole = (np.asarray(pool.trees.extent) >= 4).all(1) & (pool.weights() > 0)
-    corners = np.divmod(np.rint(pool.trees.coarsest[:, -1, 0, 0] - 1.5 * 41).astype(int), 40)
+    corners = np.divmod(np.rint(abs(pool.trees.coarsest[:, -1, 0, 0]) - 1.5 * 41).astype(int), 40)
     covered = np.zeros((3, 40, 40), bool)
     for role, y, x in zip(pool.roles[whole], *(np.asarray(x)[whole] for x in corners), strict=True):
         covered[role, y : y + 4, x : x + 4] = True
-    assert {(y % 4, x % 4) for y, x in np.transpose(corners)[whole]} > set(
-        itertools.product([0, 3], [1])
-    )
+    assert len({(y % 4, x % 4) for y, x in np.transpose(corners)[whole]}) > 12
     assert not (covered[pools.TEACHING] & covered[pools.HELD_OUT]).any()
     assert 0.15 < covered[pools.HELD_OUT].mean() < 0.3 < covered[pools.TEACHING].mean()
+    slopes = np.asarray(pool.trees.levels[0].details)[whole, :2, 1, 1].round()
+    assert len(np.unique(slopes, axis=0)) == 8
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda x: x, "down across values axes"),
+        (lambda x: x + np.roll(x, 1, 1), "down across values"),
+        (lambda x: x + np.roll(x, (1, 1), (0, 1)), "values axes"),
+        (lambda x: np.exp(x), "down across axes"),
+        (lambda x: np.abs(x).cumsum(1) % 8, "down"),
+    ],
+    ids=["white", "streaks", "slanted", "sparkles", "sawtooth"],
+)
+def test_only_true_symmetries_are_used(key, rng, make, expected):
+    model = blank(CONFIG, *jax.device_put((np.zeros(1, "f"), np.ones(1, "f"))))
+    pool = pools.draw(
+        training_set(key, [np.float32(make(rng.normal(size=(64, 64))))]), model, rng, 256
+    )
+    found = symmetries.of_trees(model, pool.trees, pool.owners)
+    assert [name for name, holds in found._asdict().items() if holds] == expected.split()
 
 
 @pytest.mark.parametrize(
