@@ -1,5 +1,3 @@
-from importlib import resources
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -20,11 +18,11 @@ def test_is_small_and_codes_a_photograph_well_below_png(key, tmp_path, name, pho
         hj.bits_per_dim(key, model, image)
         < 0.88 * 8 * (tmp_path / "peer.png").stat().st_size / image.size
     )
-    assert len((resources.files("hipjax") / "priors" / f"{name}.1.npz").read_bytes()) < 10**6
+    assert priors.editions(name)[-1].stat().st_size < 10**6
     sample = hj.sample(key, model, image.shape)
     assert_finite(sample)
     assert 40 < sample.std() < 120  # The wavefront does not run away.
-    # The coarsest pixels are independent and the tails heavy, so 1% to 7% lie further out.
+    # The tails are heavy, so a few in a hundred lie further out.
     assert np.mean((sample > -64) & (sample < 320)) > 0.93
     assert np.mean((sample > -128) & (sample < 384)) > 0.98
 

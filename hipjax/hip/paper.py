@@ -37,7 +37,7 @@ def paper_parameters(model: Model) -> tuple[PaperParameters, ...]:
 
     For `Config.paper()` these and the coarsest image's Gaussian are the whole density. In a model
     with components, the first three have a row for each component and not for each label. Gates and
-    scales then change them from site to site.
+    scales then change them from site to site. Under a warp they describe the warped image.
     """
     check_model(model)
     return _plain(model)
