@@ -130,10 +130,11 @@ def test_a_fit_learns_and_samples_the_atoms(key, tmp_path, image, gain):
         hj.bits_per_dim(key, x, image[96:]) for x in (hj.load(tmp_path / "model"), plain)
     )
     assert ours + gain < theirs
-    commonest, sample = np.bincount(image.ravel()).argmax(), hj.sample(key, model, (256, 256))
+    commonest = np.bincount(image.ravel()).argmax()
+    sample = np.asarray(hj.sample(key, model, (256, 256)))
     assert np.mean(sample.round() == commonest) == pytest.approx(np.mean(image == commonest), 0.3)
     stream = hj.codec.compress(image[96:], prior=model)
     np.testing.assert_array_equal(hj.codec.decompress(stream, prior=model), image[96:])
     blocks = image[:32, :32].reshape(8, 4, 8, 4).mean((1, 3))
     drawn = hj.sample(key, model, (32, 32), coarse=blocks).reshape(8, 4, 8, 4).mean((1, 3))
-    assert np.std(drawn - blocks) < 0.3 * blocks.std()
+    assert np.std(np.asarray(drawn) - blocks) < 0.3 * blocks.std()
