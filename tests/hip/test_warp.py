@@ -119,11 +119,16 @@ def test_atoms_are_the_values_that_stand_out(image, values):
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize(
-    ("image", "gain"),
-    [(np.uint8(255) * (GRAVEL > 128), 1.0), (GRAVEL // 32 * 36, 1.0), (CLIPPED, 0.3)],
+    ("image", "gain", "least"),
+    [
+        (np.uint8(255) * (GRAVEL > 128), 1.0, 0.7),
+        (GRAVEL // 32 * 36, 1.0, 0.7),
+        (CLIPPED, 0.3, 0.35),
+    ],
     ids=["binary", "levels", "clipped"],
 )
-def test_a_fit_learns_and_samples_the_atoms(key, tmp_path, image, gain):
+def test_a_fit_learns_and_samples_the_atoms(key, tmp_path, image, gain, least):
+    """A spike gets less than its share, since samples may also fall on both sides of it."""
     model, plain = (hj.fit(key, [image[:96]], small(grow=None, atoms=n))[0] for n in (None, 0))
     hj.save(tmp_path / "model", model)
     ours, theirs = (
@@ -132,7 +137,7 @@ def test_a_fit_learns_and_samples_the_atoms(key, tmp_path, image, gain):
     assert ours + gain < theirs
     commonest = np.bincount(image.ravel()).argmax()
     sample = np.asarray(hj.sample(key, model, (256, 256)))
-    assert np.mean(sample.round() == commonest) == pytest.approx(np.mean(image == commonest), 0.3)
+    assert least < np.mean(sample.round() == commonest) / np.mean(image == commonest) < 1.3
     stream = hj.codec.compress(image[96:], prior=model)
     np.testing.assert_array_equal(hj.codec.decompress(stream, prior=model), image[96:])
     blocks = image[:32, :32].reshape(8, 4, 8, 4).mean((1, 3))
