@@ -18,7 +18,7 @@ def test_is_small_and_codes_a_photograph_well_below_png(key, tmp_path, name, pho
         hj.bits_per_dim(key, model, image)
         < 0.88 * 8 * (tmp_path / "peer.png").stat().st_size / image.size
     )
-    assert priors.editions(name)[-1].stat().st_size < 10**6
+    assert all(path.stat().st_size < 10**6 for path in priors.editions(name))
     sample = hj.sample(key, model, image.shape)
     assert_finite(sample)
     assert 40 < sample.std() < 120  # The wavefront does not run away.

@@ -119,6 +119,14 @@ def over_hosts[Tree](mesh: Mesh | None, tree: Tree) -> Tree:
         return jax.device_get(_all_reduced(stacked))
 
 
+def from_all_hosts(mesh: Mesh | None, own: np.ndarray) -> np.ndarray:
+    """Each host's array of 64-bit numbers, stacked. They travel as pairs of 32-bit words."""
+    host, count = hosts(mesh)
+    table = np.zeros((count, *own.shape), own.dtype)
+    table[host] = own
+    return np.array(over_hosts(mesh, table.view(np.uint32))).view(own.dtype)
+
+
 @jax.jit
 def _all_reduced[Tree](stacked: Tree) -> Tree:
     return jax.lax.with_sharding_constraint(_first_sums(stacked), Spec())

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from hipjax._core import devices
+from hipjax._core.devices import from_all_hosts
 from hipjax._core.numerics import ceil_div, is_integer
 from hipjax.data.batch import Batch
 from hipjax.data.buckets import LARGEST
@@ -43,14 +43,6 @@ def merged(table: np.ndarray) -> np.ndarray:
     values, counts = table[:, table[1] > 0]
     distinct, which = np.unique(values, return_inverse=True)
     return np.array([distinct, np.bincount(which, counts)])
-
-
-def from_all_hosts(mesh: Mesh | None, own: np.ndarray) -> np.ndarray:
-    """Each host's array of float64, stacked. They travel as pairs of 32-bit words."""
-    host, hosts = devices.hosts(mesh)
-    table = np.zeros((hosts, *own.shape))
-    table[host] = own
-    return np.array(devices.over_hosts(mesh, table.view(np.uint32))).view(float)
 
 
 def counted(part: Batch, channels: int | None) -> Iterator[np.ndarray]:

@@ -51,11 +51,9 @@ def draw[Tree](
         sample = _kept(_room(capacity, part) if sample is None else sample, part, places)
         seen += int((drawn != NEVER).sum())
 
-    # Every host learns all priorities and counts, as pairs of 32-bit words, and gives its winners.
-    host, hosts = devices.hosts(mesh)
-    table = np.zeros((hosts, capacity + 1), np.uint64)
-    table[host] = *held, seen
-    table = np.array(devices.over_hosts(mesh, table.view(np.uint32))).view(np.uint64)
+    # Every host learns all priorities and counts, and gives its winners.
+    host, _ = devices.hosts(mesh)
+    table = devices.from_all_hosts(mesh, np.append(held, np.uint64(seen)))
     seen = int(table[:, -1].sum())
     owners, slots = np.divmod(np.argsort(table[:, :-1], None)[: min(seen, capacity)], capacity)
     places = np.full(capacity if padded else power_of_two(len(slots)), capacity, np.int32)

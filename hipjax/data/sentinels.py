@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from jax.sharding import Mesh
 
+from hipjax._core.devices import from_all_hosts
 from hipjax.data.batch import Batch
-from hipjax.data.histograms import counted, from_all_hosts, merged
+from hipjax.data.histograms import counted, merged
 from hipjax.data.inputs import Images
 
 GAP, RARE, VAST = 10, 0.01, 1e6

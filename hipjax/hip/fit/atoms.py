@@ -84,7 +84,7 @@ def _stretched(
     beside = sliding_window_view(np.pad(counts, 1), 3)[:, ::2].max(1)
     excess = counts / np.median(sliding_window_view(np.pad(counts, 8, "reflect"), 17), 1)
     is_common, is_spike = counts >= max(MINOR * pixels, FEWEST), counts >= SPIKE * beside
-    if not (most and np.any(is_common & is_spike & (counts >= MAJOR * pixels))):
+    if not np.any(is_common & is_spike & (counts >= MAJOR * pixels)):
         return _NONE
     chosen = np.flatnonzero(is_common & (is_spike | (excess >= SHOULDER)))
     chosen = np.sort(chosen[np.argsort(-counts[chosen], kind="stable")[:most]])
