@@ -38,8 +38,9 @@ limit for each step. That is lower with shifts, which large data has less need o
 COPIES = 1.5
 """By how much each symmetry multiplies the data, in effect."""
 
-DECAY = 16.0
-"""The finest level's weight decay times the root of the data's pixels. It doubles on each level."""
+DECAY, MOST_TIGHTENING = 6.0, 64.0
+"""The finest level's first weight decay times the root of the data's pixels, which doubles on each
+level; and by how much at most a level's failures multiply it."""
 
 SLACK = 3e-3
 """Beyond half its standard error, a level may lose so many nats a site and channel to chance."""
@@ -52,9 +53,9 @@ MOST_LOSS = 5e-3
 class EarlyStopping(Counted):
     """Adam on mini-batches that give every level its share of sites, checked on held-out pixels.
 
-    After each step, a level whose held-out score has fallen goes back to its last good parameters
-    and halves its learning rate. In the last quarter of the steps, the levels that have failed at
-    most once learn from the held-out pixels too, and the others rest.
+    After each step, a level whose held-out score has fallen goes back to its last good parameters,
+    halves its learning rate and quadruples its weight decay. In the last quarter of the steps, the
+    levels that have failed at most once learn from the held-out pixels too, and the others rest.
 
     Attributes:
         shifts: whether to train on all shifts of the pyramid. That gives the coarse levels many
@@ -93,11 +94,13 @@ class EarlyStopping(Counted):
             is_kept = is_refining and bool(np.any(model.coarsest.coefficients))
             model = adapted(problem.random(7), model, pool, draw(None), is_kept)
         kept, moving, state, rates = _resumed(model, schedule, context.phase_state)
+        tightening = np.minimum(np.square(self.rate / rates), MOST_TIGHTENING)
+        schedule = schedule._replace(rates=rates, decays=schedule.decays * tightening)
 
         is_checked, reports = context.number < self.steps - self.steps // 4, []
         for _ in range(runs):
             data = draw(pools.TEACHING if is_checked else None), problem.values
-            arrays = moving, kept.fixed, state, data, BATCHES, schedule._replace(rates=rates)
+            arrays = moving, kept.fixed, state, data, BATCHES, schedule
             moved = descent.descend(_loss, (mesh,), _optimiser, mesh, *arrays)
             moving, state, *own = devices.plain(mesh, moved)
             reports.append(own)
