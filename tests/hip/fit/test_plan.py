@@ -6,6 +6,7 @@ import pytest
 
 import hipjax as hj
 from hipjax._core import progress
+from hipjax.hip.fit import plan
 from tests.helpers import assert_close, assert_finite, slow
 
 RAMP = np.add.outer(np.arange(32.0), 2 * np.arange(32.0))
@@ -31,6 +32,22 @@ def test_a_given_start_is_kept(key, images, model):
     assert_close(hj.fit(key, images, start=model, steps=1)[0], hj.em_step(model, images)[0], 1e-4)
     with pytest.raises(ValueError, match="config: expected None or that of `start`"):
         hj.fit(key, images, hj.Config(levels=2), start=model)
+
+
+@pytest.mark.parametrize(
+    ("asked", "stored", "fits"),
+    [
+        (hj.Config(), hj.Config(levels=2, components=12, position=True, atoms=3), True),
+        (hj.Config(levels=3), hj.Config(levels=2), False),
+        (hj.Config(gates=None), hj.Config(), False),
+        (hj.Config(), hj.Config(gated_means=False), False),
+        (hj.Config(), hj.Config.paper(), False),
+        (hj.Config(), hj.Config.paper(components=32, gates=(48, 32), grow="mdl"), True),
+    ],
+    ids=["chosen", "levels", "gates", "means", "paper", "format 1"],
+)
+def test_a_config_must_describe_the_start(asked, stored, fits):
+    assert plan._describes(asked, stored.resolved(None)) == fits
 
 
 def test_integers_are_dequantised(key, photographs, config):
