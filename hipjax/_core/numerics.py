@@ -26,6 +26,11 @@ def mean(x: Array) -> Array:
     return contract("ji,i...->j...", jnp.full((1, len(x)), 1 / max(len(x), 1), x.dtype), x)[0]
 
 
+def indicator(mask: Array, dtype: np.dtype) -> Array:
+    """Ones and zeros to multiply by. On a CPU, a long loop that reads booleans stays scalar."""
+    return lax.optimization_barrier(mask.astype(dtype))
+
+
 def divide(numerator: Array, denominator: Array) -> Array:
     """A quotient that is zero, with a finite gradient, where the denominator is not positive."""
     positive = denominator > 0

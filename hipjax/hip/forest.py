@@ -153,7 +153,9 @@ def _sites(
     )
 
     def sites(x: Array, places: Array, usable: Array | None = None) -> Sites:
-        exist = lax.collapse((places[..., None] < extent.T[None, :, None]).all(1), 1)
+        down, across = (places[:, n, :, None] < extent[None, None, :, n] for n in range(2))
+        # Fused with the reshaping, the comparisons would not be vectorised on a CPU.
+        exist = lax.collapse(lax.optimization_barrier(down & across), 1)
         if usable is None and shape is not None and not any(n % 2 ** len(levels) for n in shape):
             return Sites(x, None, exist[0])
         return Sites(x, exist[1:] if usable is None else exist[1:] & usable[0], exist[0])

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from hipjax._core.aliases import renamed
-from hipjax._core.numerics import contract, exp, mean
+from hipjax._core.numerics import contract, exp
 from hipjax._core.printing import concise
 
 LEAST_ENERGY = 1e-4
@@ -146,7 +146,7 @@ def evaluate(gates: Gates, context: Float[Array, "context sites"]) -> GateOutput
     """
     brightness, contrast = jnp.split(context, [len(context) - len(gates.whitening)])
     white = contract("ij,jn->in", gates.whitening, contrast)
-    energy = mean(white * white)[None] + LEAST_ENERGY
+    energy = (white * white).sum(0, keepdims=True) / max(len(white), 1) + LEAST_ENERGY
     log_energy = 0.5 * jnp.log(energy) + 1
     x = jnp.concatenate([white * lax.rsqrt(energy), jnp.clip(brightness, -4, 4), log_energy])
     for weight, bias in gates.hidden:

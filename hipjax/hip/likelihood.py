@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hipjax._core.numerics import contract, exp, repeat_to
+from hipjax._core.numerics import contract, exp, indicator, repeat_to, total
 from hipjax.hip import coarsest, gates, regression
 from hipjax.hip.analysis import Analysis
 from hipjax.hip.forest import Sites
@@ -106,21 +106,24 @@ def clipped(parameters: LevelParameters, context: Array) -> Array:
 def gate_outputs(
     parameters: LevelParameters, context: Array, present: Array | None
 ) -> gates.GateOutputs | None:
-    """What the gates say, if there are any. They are silent at a site with no details."""
+    """What the gates say, if there are any. They move no label at a site with no details."""
     if parameters.gates is None:
         return None
-    outputs = gates.evaluate(parameters.gates, context)
+    counted = None if present is None else indicator(present, context.dtype)
+    has_details = None if counted is None else functools.reduce(jnp.maximum, counted)[None]
+    outputs = gates.evaluate(parameters.gates, _times(context, has_details))
     # The gates may not take any detail's std below the floor.
     pairs = zip(parameters.least.T, outputs.details, strict=True)
     bounds = (own[:, None] - added[None] for own, added in pairs)
-    outputs = outputs._replace(stds=functools.reduce(jnp.maximum, bounds, outputs.stds))
-    if outputs.means is not None:
-        means = outputs.means * parameters.units[:, None]
-        means = means if present is None else jnp.where(repeat_to(present, len(means), 0), means, 0)
-        outputs = outputs._replace(means=means)
-    if present is None:
-        return outputs
-    return jax.tree.map(lambda x: jnp.where(present.any(0, keepdims=True), x, 0), outputs)
+    stds, means = functools.reduce(jnp.maximum, bounds, outputs.stds), outputs.means
+    if means is not None:
+        means *= parameters.units[:, None]
+        means = means if counted is None else means * repeat_to(counted, len(means), 0)
+    return outputs._replace(labels=_times(outputs.labels, has_details), stds=stds, means=means)
+
+
+def _times(x: Array, factor: Array | None) -> Array:
+    return x if factor is None else x * factor
 
 
 def of_level(parameters: LevelParameters, sites: Sites) -> tuple[Array, Array | None, Factors]:
@@ -136,7 +139,9 @@ def of_level(parameters: LevelParameters, sites: Sites) -> tuple[Array, Array | 
     peak, distance = regression.log_density(parameters.whitener, x, sites.present, stretch)
     dimension: Array | int = details
     if sites.present is not None:
-        dimension = sites.present.sum(0, peak.dtype)[None] * (details // len(sites.present))
+        dimension = total(indicator(sites.present, peak.dtype))[None] * (
+            details // len(sites.present)
+        )
 
     transition = normaliser = mixture = mixing = scales = precision = None
     if outputs is not None:
@@ -159,9 +164,9 @@ def of_level(parameters: LevelParameters, sites: Sites) -> tuple[Array, Array | 
         transition = gates.tilt(table.transitions, outputs.labels)
         # Dividing both by this changes no sum over labels, but makes each site's term in the maps
         # a normalised density. It also settles the roots, whose only parent has label 0.
-        mean = contract("b,bn->n", parameters.parents, transition.normaliser)[None]
-        log_potential += transition.log_weight - jnp.log(mean)
-        normaliser = transition.normaliser * (1 / mean)
+        usual = contract("b,bn->n", parameters.parents, transition.normaliser)[None]
+        log_potential += transition.log_weight - jnp.log(usual)
+        normaliser = transition.normaliser * (1 / usual)
     if sites.log_det is not None:
         log_potential += sites.log_det[0]
     if precision is not None:

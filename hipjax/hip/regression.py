@@ -18,7 +18,7 @@ from jaxtyping import Bool, Float, Int
 
 from hipjax._core import loops
 from hipjax._core.aliases import renamed
-from hipjax._core.numerics import contract, divide, exp
+from hipjax._core.numerics import contract, divide, exp, indicator, repeat_to
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -75,24 +75,23 @@ def log_density(
     details, _, size = whitener.rows.shape
     # One product whitens every label's residuals; solving per site is several times slower.
     whitened = contract("rp,pn->rn", whitener.rows.reshape(-1, size), x)
-    peaks, squares = (
-        list(whitener.peaks[..., None]),
-        [jnp.square(z) for z in jnp.split(whitened, details)],
-    )
+    residuals, peaks = jnp.split(whitened, details), list(whitener.peaks[..., None])
+    factors = None if log_stretch is None else exp(-log_stretch)
+    if present is not None:
+        counted = indicator(present, x.dtype)
+        peaks = [a * b for a, b in zip(_runs(peaks, len(counted)), counted[:, None], strict=True)]
+        if log_stretch is None or factors is None:
+            factors = counted
+        else:
+            counted = repeat_to(counted, len(factors), 0)
+            factors, log_stretch = factors * counted, log_stretch * counted
     if log_stretch is not None:
-        runs, each = len(log_stretch), details // len(log_stretch)
-        pairs = zip(_runs(peaks, runs), log_stretch[:, None], strict=True)
-        peaks = [term - each * stretch for term, stretch in pairs]
-        pairs = zip(_runs(squares, runs), exp(-2 * log_stretch)[:, None], strict=True)
-        squares = [term * factor for term, factor in pairs]
-
-    def add_up(terms: list[Array]) -> Array:
-        if present is not None:
-            pairs = zip(present[:, None], _runs(terms, len(present)), strict=True)
-            terms = [jnp.where(mask, term, 0) for mask, term in pairs]
-        return _runs(terms, 1)[0]
-
-    return add_up(peaks), add_up(squares)
+        peaks.append(-(details // len(log_stretch)) * _runs(list(log_stretch), 1)[0][None])
+    if factors is not None:  # Before squaring, since zero times an overflow would be NaN.
+        residuals = [
+            z * factors[n * len(factors) // details][None] for n, z in enumerate(residuals)
+        ]
+    return _runs(peaks, 1)[0], _runs([z * z for z in residuals], 1)[0]
 
 
 def moments(
