@@ -62,7 +62,7 @@ def choose(
 
     def bucket(shape: Shape, tiles: int, full: bool) -> Bucket:
         most = max(values // (math.prod(shape) * min(channels, 4 if not full else channels)), 1)
-        if full and tiles == power_of_two(tiles) and tiles * math.prod(shape) <= LARGEST:
+        if full and tiles == power_of_two(tiles) and tiles <= most:
             return Bucket(tiles, shape, full)
         few = min(most, power_of_four(tiles))
         return Bucket(few if full or max(shape) >= usual else most, shape, full)

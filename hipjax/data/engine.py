@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import PyTree
 
-from hipjax._core import chunks, devices, numerics
+from hipjax._core import chunks, devices, numerics, threads
 from hipjax._core.compiling import is_traced, is_tracer, program
 from hipjax._core.numerics import ceil_div, is_integer
 from hipjax.data import buckets, noise, tiling
@@ -61,11 +61,11 @@ def apply(
         found = _run(function, images.channels, mesh, parameters, Tiles(batch, None), finish)
         return jax.tree.map(functools.partial(_unpadded, images), found, is_leaf=_is_map)
     collectors: list[tiling.Collector] = []
-    results = (
-        (_run(function, images.channels, mesh, parameters, tiles, None), pieces)
-        for tiles, pieces in batches(images, reach, key, mesh)
-    )
-    for result, pieces in _one_ahead(results):
+
+    def run(batch: tuple[Tiles, list[Piece]]) -> tuple[PyTree, list[Piece]]:
+        return _run(function, images.channels, mesh, parameters, batch[0], None), batch[1]
+
+    for result, pieces in threads.each(run, batches(images, reach, key, mesh), mesh):
         leaves, structure = jax.tree.flatten(result, _is_map)
         collectors = collectors or [tiling.Collector(images, leaf, out) for leaf in leaves]
         for collector, leaf in zip(collectors, leaves, strict=True):
@@ -98,7 +98,8 @@ def add_up(
     mesh: Mesh | None,
 ) -> Any:
     """`total`, for images that have been cut."""
-    own = numerics.total(_sum(function, channels, mesh, parameters, batch) for batch in tiles)
+    of_batch = functools.partial(_sum, function, channels, mesh, parameters)
+    own = numerics.total(threads.each(of_batch, tiles, mesh))
     return devices.over_hosts(mesh, devices.plain(mesh, own))
 
 
@@ -247,12 +248,3 @@ def _unpadded(images: Images, leaf: Map | Array) -> Array | list[Array]:
 
 def _is_map(x: object) -> bool:
     return isinstance(x, Map)
-
-
-def _one_ahead[Tree](items: Iterator[Tree]) -> Iterator[Tree]:
-    """The device works on the next batch while the host takes in the last."""
-    last = next(items)
-    for item in items:
-        yield last
-        last = item
-    yield last
