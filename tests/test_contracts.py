@@ -138,7 +138,8 @@ SIMILAR = {
     *("bits_per_dim", "site_log_prob", "objective", "e_step", "gradient_step", "posterior"),
     *("templates.find", "classify.predict", "classify.evidence, textures", "segment.label_map"),
     *("classify.evidence, objects", "views.log_prob", "restore.inpaint", "restore.deblur"),
-    *("restore.fuse", "init"),
+    *("restore.fuse", "restore.upscale", "init", "pixel_log_prob", "most_probable_labels"),
+    *("classify.membership, textures", "anomaly.score_map"),
 }
 HARD = {
     "zeros": 0 * IMAGES[0],

@@ -17,9 +17,11 @@ LONG = {
     "README",
     "building-blocks",
     "composition",
+    "compression",
     "recognition",
     "restoration",
     "sampling",
+    "scale",
     "templates",
     "training",
 }

@@ -5,14 +5,16 @@ import pywt
 
 from hipjax import pyramid
 from hipjax.pyramid import Lifting, Step
-from tests.helpers import assert_close
+from tests.helpers import assert_close, slow
 
 OWN = Lifting((Step("odd", (0.1, -0.6, -0.6, 0.1), -1), Step("even", (0.3,), -1)), gain=1.3)
 LIFTINGS = ["haar", "gaussian", "cdf53", "cdf97", pytest.param(OWN, id="own")]
 
 
-@pytest.mark.parametrize("lifting", LIFTINGS)
-@pytest.mark.parametrize("shape", [(129, 255), (225, 225), (1, 64), (1, 1), (8, 8)], ids=str)
+@pytest.mark.parametrize("lifting", ["haar", slow("gaussian"), slow("cdf53"), *LIFTINGS[3:]])
+@pytest.mark.parametrize(
+    "shape", [(129, 255), slow((225, 225)), slow((1, 64)), (1, 1), slow((8, 8))], ids=str
+)
 def test_reconstruction_is_exact(rng, lifting, shape):
     @jax.jit
     def round_trip(x):
@@ -73,7 +75,7 @@ def test_a_constant_image_keeps_its_value_and_has_no_details(lifting):
     assert max(np.abs(bands).max() for bands in details) < 1e-4
 
 
-@pytest.mark.parametrize("lifting", LIFTINGS)
+@pytest.mark.parametrize("lifting", ["haar", "cdf53", *map(slow, ["gaussian", "cdf97", OWN])])
 def test_padded_colour_images_give_the_unpadded_results(rng, lifting):
     sizes = np.array([[9, 6], [1, 11], [4, 5]])
     padded = np.full((3, 10, 11, 2), np.nan)

@@ -17,6 +17,7 @@ def _usual_promotion():
         yield
 
 
+@pytest.mark.slow
 def test_it_agrees_with_hipjax(rng, float64):
     model = random_model(hj.Config.paper(2, 3, prior=0), strength=0.05)
     model = dataclasses.replace(model, offset=0 * model.offset, scale=1 + 0 * model.scale)

@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from hipjax import views
 from hipjax.views.model import Frame, skeleton
-from tests.helpers import assert_close
+from tests.helpers import assert_close, slow
 
 
 def random_views(rng, frame):
@@ -62,7 +62,7 @@ def test_equals_float64_numpy_and_its_map_adds_up(rng, frame):
 
 
 @pytest.mark.parametrize(
-    "frame", [Frame((5, 4), 2, 1, True), Frame((82, 82), None, 0, True)], ids=str
+    "frame", [Frame((5, 4), 2, 1, True), slow(Frame((82, 82), None, 0, True))], ids=str
 )
 def test_samples_satisfy_steins_identity(key, rng, frame):
     """E[x d log p / dx] = -1 for each pixel, if the samples are of this density."""

@@ -14,9 +14,9 @@ from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((4, 8), {"levels": 2, "labels": 3}),
+        slow((4, 8), {"levels": 2, "labels": 3}),
         ((5, 5), {"levels": 3, "labels": (2, 2, 3)}),
-        ((3, 4, 2), {"levels": 2, "labels": 3, "channels": 2}),
+        slow((3, 4, 2), {"levels": 2, "labels": 3, "channels": 2}),
         slow((5, 6), {"levels": 3, "labels": (2, 2, 3), **TIED}),
         ((6, 3, 2), {"levels": 2, "labels": 2, "channels": 2, **SPLIT}),
     ],
@@ -52,7 +52,7 @@ def test_the_default_model_equals_float64_numpy(photographs):
         slow((1, 3), {"pyramid": "haar"}),
         slow((3, 1), {"pyramid": "cdf97"}),
         slow((1, 3), {"pyramid": "gaussian"}),
-        ((1, 2, 2), {"pyramid": "cdf53", "channels": 2}),
+        slow((1, 2, 2), {"pyramid": "cdf53", "channels": 2}),
     ],
     ids=str,
 )

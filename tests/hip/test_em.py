@@ -9,11 +9,13 @@ from skimage import data
 import hipjax as hj
 from hipjax.hip.maximising import log_prior
 from tests import reference
-from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
+from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model, slow
 
 
-@pytest.mark.parametrize(("x64", "tolerance"), [(False, 2e-4), (True, 1e-10)])
-@pytest.mark.parametrize("channels", [None, 2])
+@pytest.mark.parametrize(
+    ("channels", "x64", "tolerance"),
+    [(None, False, 2e-4), slow(None, True, 1e-10), slow(2, False, 2e-4), (2, True, 1e-10)],
+)
 def test_one_step_equals_the_papers_equations(rng, x64, tolerance, channels):
     with jax.enable_x64(x64):
         model = random_model(
@@ -61,6 +63,7 @@ def test_em_climbs_to_where_the_penalised_gradient_is_zero(rng, float64, options
     assert_close(hj.em_step(end, images)[1].objective, jax.jit(objective)(end) / images.size, 1e-12)
 
 
+@pytest.mark.slow
 def test_recovers_planted_parameters(key):
     truth = random_model(hj.Config.paper(levels=2, labels=2), strength=0.1)
     stds = jnp.broadcast_to(jnp.array([-1.5, 0.0])[:, None], (2, 2, 3))

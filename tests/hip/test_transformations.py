@@ -46,7 +46,7 @@ def cases(names, rich, kept):
 
 @pytest.mark.parametrize(
     ("name", "config"),
-    cases(FUNCTIONS, ["log_prob", "em_step", "sample"], {"em_step", "constrain", "rich log_prob"}),
+    cases(FUNCTIONS, ["log_prob", "em_step", "sample"], {"constrain", "rich log_prob"}),
 )
 def test_jit_and_vmap_equal_a_loop(rng, name, config):
     function = FUNCTIONS[name]
@@ -75,6 +75,7 @@ def test_jvp_and_grad_equal_finite_differences(rng, float64, name, config):
     assert_close(jax.jit(jax.grad(along))(0.0), slope, 1e-4)
 
 
+@pytest.mark.slow
 def test_grad_and_vmap_compose_in_either_order(model, images):
     def score(x):
         return hj.log_prob(model, x)

@@ -36,6 +36,7 @@ def test_jit_and_vmap_give_the_same():
     np.testing.assert_array_equal(both[1], images[1])
 
 
+@pytest.mark.slow
 def test_tiles_give_the_gradient_of_log_prob():
     """Of the mirrored image, less what pulls its coarsest pixels to the mean."""
     model, image = restore.packaged().model, np.tile(NOISY[:70] / 20, (2, 2))[:, :150]

@@ -52,7 +52,7 @@ TRAINERS = {
 
 @pytest.mark.parametrize(
     "name",
-    slow_but(["textures", "templates", "contrast", "noisy", "terminal", "hierarchy"], TRAINERS),
+    slow_but(["templates", "contrast", "hierarchy"], TRAINERS),
 )
 def test_resuming_from_the_first_step_equals_not_stopping(
     name, key, tmp_path, monkeypatch, request

@@ -5,7 +5,7 @@ import pytest
 
 from hipjax import tree
 from tests import reference
-from tests.helpers import assert_close, assert_finite
+from tests.helpers import assert_close, assert_finite, slow
 
 
 def random_forest(rng, shape, labels, leading=()):
@@ -24,7 +24,7 @@ def random_forest(rng, shape, labels, leading=()):
         ((2, 4), [2, 3]),
         ((3, 3), [2, 2, 3]),
         ((1, 5), [3, 1, 2, 4]),
-        ((1, 3), [2] * 7),
+        slow((1, 3), [2] * 7),
     ],
     ids=str,
 )

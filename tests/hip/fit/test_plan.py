@@ -105,8 +105,9 @@ def test_a_second_fit_compiles_nothing(key, photographs, config, compilations):
 
 
 @pytest.mark.parametrize(
-    "wrap", [None, slow(lambda x: x[None]), slow(lambda x: [x])], ids=["list", "arrays", "lists"]
+    "wrap", [None, lambda x: x[None], lambda x: [x]], ids=["list", "arrays", "lists"]
 )
+@pytest.mark.slow
 def test_hundreds_of_sizes_take_few_compilations(key, rng, config, compilations, wrap):
     images = [rng.integers(0, 255, shape, np.uint8) for shape in rng.integers(10, 128, (200, 2))]
     source = images if wrap is None else Stream(*map(wrap, images))
@@ -149,7 +150,8 @@ def test_progress_shows_only_on_long_work(monkeypatch, capsys, key, images, conf
     assert "objective=" in err
 
 
-@pytest.mark.parametrize("prior", [slow(0), 4])
+@pytest.mark.parametrize("prior", [0, 4])
+@pytest.mark.slow
 def test_far_too_many_labels_stay_finite_and_are_reported(key, images, prior):
     tiny = images[:2, :16, :16]
     model, history = hj.fit(
@@ -200,6 +202,7 @@ def test_units_change_only_the_jacobian(key, images, config, model, scale):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.slow
 def test_grey_stored_as_three_equal_channels(key, photographs, config, dtype):
     colour = np.repeat(photographs[..., None], 3, -1).astype(dtype)
     model, history = hj.fit(key, colour, config, steps=20)
