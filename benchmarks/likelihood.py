@@ -35,7 +35,6 @@ STEPS = {
         "coarsest_neighbours": 10,
     },
 }
-VARIANTS = {"default without the tree (1 label)": {"labels": 1}}
 
 
 def read(folder, mode="L"):
@@ -83,15 +82,17 @@ def ablation(bsds):
     images, configs, config = read(bsds / "train"), {}, hj.Config.paper(levels=4)
     for name, change in STEPS.items():
         configs[name] = config = dataclasses.replace(config, **change)
-    configs |= {name: dataclasses.replace(config, **change) for name, change in VARIANTS.items()}
     phases = [hj.EarlyStopping(shifts=False, steps=4, updates=500)]
     models = {name: hj.fit(KEY, images[:150], c, phases=phases)[0] for name, c in configs.items()}
     batch = hj.dequantise(KEY, np.stack([image[:256, :256] for image in images[:32]]))
     _, times = race({name: functools.partial(hj.log_prob, m, batch) for name, m in models.items()})
-    print("| model | bits per pixel | log_prob's time over the paper's |\n|---|---|---|")
+    print("| model | bits per pixel | without the tree | log_prob's time over the paper's |")
+    print("|---|---|---|---|")
     for name, model in models.items():
-        cost = times[name] / times["the paper's model"]
-        print(f"| {name} | {bits(model, images[150:]).mean():.3f} | {cost:.1f} |")
+        flat = dataclasses.replace(configs[name], labels=1, components=model.active.shape[-1])
+        both = model, hj.fit(KEY, images[:150], flat, phases=phases)[0]
+        scores = " | ".join(f"{bits(x, images[150:]).mean():.3f}" for x in both)
+        print(f"| {name} | {scores} | {times[name] / times["the paper's model"]:.1f} |")
 
 
 def few(bsds):

@@ -98,7 +98,8 @@ def ten_way(data):
     covered = ndimage.binary_dilation((masks[chips.train] > 0).mean(0) > 0.001, iterations=2)
     clutter = hj.radar.normalise_gain(np.where(covered, 0, images), missing=covered)
     row(f"clutter alone ({1 - covered.mean():.0%} of pixels), ten", accuracy(ours, ten, clutter))
-    for method in (rivals.paper_hip, rivals.correlation, rivals.hog_svm, rivals.small_cnn):
+    own = rivals.paper_hip, rivals.hip_with_position
+    for method in (*own, rivals.correlation, rivals.hog_svm, rivals.small_cnn):
         row(getattr(method, "__name__", "hog_svm") + ", ten", accuracy(method, ten))
 
 

@@ -57,6 +57,15 @@ def paper_hip(images, labels, asked):
     return np.asarray(hj.classify.class_log_prob(clf, asked))
 
 
+def hip_with_position(images, labels, asked):
+    """One default HIP model with position for each class, in place of views."""
+    config, key = hj.Config(position=True), jax.random.key(0)
+    models = (
+        hj.fit(key, images[labels == c], config, progress=False)[0] for c in np.unique(labels)
+    )
+    return np.stack([hj.log_prob(model, asked) for model in models], 1)
+
+
 def _oriented(images, levels):
     """For each level of a Gaussian pyramid: two first derivatives and the Laplacian."""
     for _ in range(levels):
