@@ -57,12 +57,14 @@ def choose(
     images = collections.Counter[Shape]()
     for shape, count in zip(shapes, counts, strict=True):
         images[shape] += count
-    values = VALUES if jax.default_backend() == "cpu" else 16 * VALUES
+    is_cpu = jax.default_backend() == "cpu"
+    values = VALUES if is_cpu else 16 * VALUES
     usual = SIDE >> (max(channels - 1, 1).bit_length() - 1) // 2
 
     def bucket(shape: Shape, tiles: int, full: bool) -> Bucket:
         most = max(values // (math.prod(shape) * min(channels, 4 if not full else channels)), 1)
-        if full and tiles == power_of_two(tiles) and tiles <= most:
+        uncut = most if is_cpu else LARGEST // math.prod(shape)  # A CPU runs several at once.
+        if full and tiles == power_of_two(tiles) and tiles <= uncut:
             return Bucket(tiles, shape, full)
         few = min(most, power_of_four(tiles))
         return Bucket(few if full or max(shape) >= usual else most, shape, full)

@@ -139,9 +139,8 @@ def of_level(parameters: LevelParameters, sites: Sites) -> tuple[Array, Array | 
     peak, distance = regression.log_density(parameters.whitener, x, sites.present, stretch)
     dimension: Array | int = details
     if sites.present is not None:
-        dimension = total(indicator(sites.present, peak.dtype))[None] * (
-            details // len(sites.present)
-        )
+        counted = indicator(sites.present, peak.dtype)
+        dimension = total(counted)[None] * (details // len(counted))
 
     transition = normaliser = mixture = mixing = scales = precision = None
     if outputs is not None:
