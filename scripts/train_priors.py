@@ -1,4 +1,4 @@
-"""Make a new edition of a packaged prior, by training the first one further on BSDS `train` alone.
+"""Make a new edition of a packaged prior, from BSDS `train` alone.
 
 BSDS images are JPEG files. A model of them alone would rely on the block grid and the smoothed
 chroma, and do badly on other photographs. So each image is also used in altered versions.
@@ -16,18 +16,26 @@ from skimage.filters import gaussian
 
 import hipjax as hj
 from hipjax import priors
-from hipjax.hip.model import blank
 
 BLOCK = 16
 """The side of a JPEG file's blocks of chroma."""
 
+CONFIGS = {
+    "natural-grey": hj.Config(
+        levels=5, labels=4, components=16, radius=1, neighbours=6, gates=(112, 64), blocks=True
+    ),
+    "natural-colour": hj.Config(
+        levels=5, labels=4, components=16, radius=1, neighbours=4, gates=(112, 64), blocks=False
+    ),
+}
+
 # For each prior: the versions of every image, the side to which they are cropped, and the updates.
 RECIPES = {
-    "natural-grey": (["aligned"] * 4 + ["plain", "reduced", "reduced", "softened"], 256, 4000),
+    "natural-grey": (["aligned"] * 4 + ["plain", "reduced", "reduced", "softened"], 256, 3500),
     "natural-colour": (
         ["aligned", "plain", "noisy", "reduced", "reduced", "softened"] * 2,
         128,
-        2500,
+        1800,
     ),
 }
 
@@ -82,28 +90,14 @@ def next_edition(name):
     return priors.FOLDER / f"{name}.{last + 1}.npz"
 
 
-def extended(old):
-    """The same details, with gated means, bounds and coarsest neighbours to be learned."""
-    extras = {"gated_means": True, "bounded": True, "coarsest_neighbours": 10}
-    new = blank(dataclasses.replace(old.config, **extras), old.offset, old.scale)
-    return dataclasses.replace(
-        old,
-        config=new.config,
-        gates=old.gates._replace(means=new.gates.means),
-        bounds=jax.tree.map(jnp.zeros_like, new.bounds),
-        coarsest=new.coarsest,
-        prior=old.prior._replace(coarsest=new.prior.coarsest),
-    )
-
-
 def train(name, folder):
     (versions, side, updates), rng = RECIPES[name], np.random.default_rng(0)
-    start = extended(jax.device_put(priors.read(priors.editions(name)[0])))
-    mode, paths = "RGB" if start.config.channels else "L", sorted(folder.glob("*.jpg"))
+    config = dataclasses.replace(CONFIGS[name], position=False, atoms=0)
+    mode, paths = "L" if name == "natural-grey" else "RGB", sorted(folder.glob("*.jpg"))
     originals = [np.atleast_3d(Image.open(path).convert(mode)) for path in paths]
     images = [altered(rng, image, version, side) for image in originals for version in versions]
-    phases = [hj.EarlyStopping(shifts=False, steps=12, updates=updates, rate=2e-3)]
-    return compressible(hj.fit(jax.random.key(0), images, phases=phases, start=start)[0])
+    phases = [hj.EarlyStopping(shifts=False, steps=32, updates=updates, rate=5e-3)]
+    return compressible(hj.fit(jax.random.key(0), images, config, phases=phases)[0])
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ SPLIT = {
     "gates": (4, 3),
     "scales": 3,
     "components": 3,
+    "blocks": True,
     "coarsest_neighbours": 4,
     **_BOTH,
 }
@@ -43,7 +44,7 @@ def small(**options):
     """`Config()` with a few of everything."""
     return hj.Config(
         **{"levels": 2, "labels": 2, "components": 4, "gates": (8,), "grow": "aic"}
-        | {"radius": 1, "neighbours": 4, "position": False, **options}
+        | {"radius": 1, "neighbours": 4, "position": False, "blocks": False, **options}
     )
 
 

@@ -69,6 +69,13 @@ def waves(model, height, width):
     return np.stack(found, -1)[..., : 12 * model.config.position]
 
 
+def walsh(model, height, width):
+    """`[h, w, features]`: square waves of 1 to 3 half-periods in every four sites; or none."""
+    u = (np.indices((height, width)) % 4 + 0.5) / 4
+    found = [(-1) ** k * np.sign(np.cos(np.pi * k * x)) for k in range(1, 4) for x in u]
+    return np.stack(found, -1)[..., : 6 * model.config.blocks]
+
+
 def coarsest_log_prob(model, image):
     (height, width, _), count, total = image.shape, model.config.coarsest_neighbours, 0
     read = image if model.bounds is None else np.clip(image, *model.bounds.coarsest)
@@ -97,7 +104,7 @@ def features(model, image):
         wide = np.pad(np.nan_to_num(g), [(2, 2), (2, 2), (0, 0)])
         for y, x in NEIGHBOURS[: model.config.neighbours] + 2:
             around.append(wide[y : y + height, x : x + width])
-        f = np.concatenate([waves(model, height, width), *around], -1)
+        f = np.concatenate([waves(model, height, width), walsh(model, height, width), *around], -1)
         levels.append((f if model.bounds is None else np.clip(f, *model.bounds.context[level]), g))
     return levels, image
 
@@ -128,7 +135,7 @@ def log_normal(coefficients, log_std, f, g):
 def gate(model, level, f):
     """Log-odds of labels, log-odds of components, and changes to log-stds and means at a site."""
     own = jax.tree.map(lambda x: x[level], model.gates)
-    plain = 12 * model.config.position + model.channels
+    plain = 12 * model.config.position + 6 * model.config.blocks + model.channels
     white = own.whitening @ f[plain:]
     size = np.sqrt(np.mean(white**2) + 1e-4)
     x = np.concatenate([white / size, np.clip(f[:plain], -4, 4), [np.log(size) + 1]])

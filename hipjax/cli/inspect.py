@@ -92,7 +92,8 @@ def _model(model: hj.Model) -> dict[str, Any]:
         "labels": list(config.label_counts),
         "gaussians_in_use": np.asarray(model.active).sum(-1).astype(int).tolist(),
         "context": f"{side} x {side} coarser pixels, "
-        f"{config.neighbours} neighbours{', position' if config.position else ''}",
+        f"{config.neighbours} neighbours{', position' * bool(config.position)}"
+        f"{', blocks' * bool(config.blocks)}",
         "gates": "trained" if is_gated else "none" if model.gates is None else "untrained",
         "mean": [float(f"{x:.5g}") for x in model.offset.tolist()],
         "typical_deviation": [float(f"{x:.5g}") for x in model.scale.tolist()],

@@ -56,7 +56,7 @@ class FixedLevel:
         self.transitions = _table(model.transitions[level][np.ix_(parents, labels)])
         self.mixing = _table(mixing[np.ix_(labels, components)])
         self.labels, self.details = len(labels), BANDS * channels
-        self.first = 1 + model.config.waves + channels
+        self.first = 1 + model.config.positional + channels
 
         self.is_finest = level == 0
         self.bounds = None
@@ -232,6 +232,7 @@ def identity(prior: Model) -> bytes:
     later = [prior.bounds and prior.bounds.context, config.atoms or None]
     if own is not None and own.means is not None:
         later += [*own.means, prior.prior.log_std]
+    later += [config.blocks or None]
     for part in (*parts, *parts_too, prior.active, config.label_counts, *later):
         digest.update(b"" if part is None else np.asarray(part, "<f4").tobytes())
     return digest.digest()[:8]

@@ -12,7 +12,7 @@ from hipjax.codec import fixed
 from hipjax.codec.fixed import NAT
 from hipjax.codec.predictor import CERTAIN, LARGEST, UNIT_BITS, FixedLevel, Forecast
 from hipjax.codec.symbols import FRACTIONS, Coder
-from hipjax.hip import context
+from hipjax.hip.config import BLOCK, WAVES
 from hipjax.hip.model import Model
 from hipjax.pyramid import BANDS, level_shape
 
@@ -161,6 +161,8 @@ def _level(
         x = fixed.clamp(x * gains + shifts, -LARGEST, LARGEST)
         if reading.prior.config.waves:
             x = np.concatenate([x[:1], _waves(rows, height), _waves(columns, width), x[1:]])
+        elif reading.prior.config.blocks:
+            x = np.concatenate([x[:1], _walsh(rows, columns), x[1:]])
         posterior = level.code(
             x,
             parents[:, rows >> 1, columns >> 1].astype(float),
@@ -172,9 +174,15 @@ def _level(
 
 
 def _waves(places: np.ndarray, length: int) -> np.ndarray:
-    """`context.waves` along one axis, in the units of a site's vector."""
-    phases = np.outer(np.arange(1, context.WAVES + 1), 2 * places + 1) % (4 * length)
+    """`position.waves` along one axis, in the units of a site's vector."""
+    phases = np.outer(np.arange(1, WAVES + 1), 2 * places + 1) % (4 * length)
     return (abs(phases - 2 * length) - length << UNIT_BITS) // length
+
+
+def _walsh(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """`position.features` of places in blocks, in the units of a site's vector."""
+    table = np.array([(-1, -1, 1, 1), (1, -1, -1, 1), (-1, 1, -1, 1)]) * 2**UNIT_BITS
+    return table[:, np.stack([rows, columns]) % BLOCK].reshape(-1, len(rows))
 
 
 def _wavefronts(height: int, width: int, slope: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from hipjax._core.numerics import ceil_div, divide, pad_to
 from hipjax.data.batch import Planes, within
 from hipjax.data.buckets import Halo
-from hipjax.hip import coarsest, context, warp
+from hipjax.hip import coarsest, context, position, warp
 from hipjax.hip.config import Config
 from hipjax.hip.model import Model
 from hipjax.pyramid import lifting, transform
@@ -25,7 +25,7 @@ class Bands(NamedTuple):
         coarse: the coarser image, with a margin that repeats its true edges.
         details: band by band, with a margin of zeros if neighbours are in the context.
         usable: the sites that depend on no missing pixel; None if no pixel is missing.
-        positions: as in `context.positions`; None if the model does not read them.
+        positions: as in `position.coordinates`; None if the model does not read them.
         log_det: each site's share of that of the warp; None if there is no warp.
     """
 
@@ -109,7 +109,7 @@ def analyse(model: Model, planes: Planes) -> Analysis:
         grids.append(image.shape[-2:])
         at = jnp.indices(grids[-1], jnp.int32)[None] + (origin >> level)[..., None, None]
         sites = ceil_div(whole, 1 << level)[..., None, None]
-        positions = context.positions(at, sites, model.dtype) if config.position else None
+        positions = position.coordinates(config, at, sites, model.dtype)
         share = None
         if log_slopes is not None:  # A site's coarse pixel carries a quarter up to the next level.
             log_slopes = block_sums(log_slopes) / 4

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hipjax._core import loops
-from hipjax.hip import context, regression
+from hipjax.hip import context, position, regression
 from hipjax.hip.model import Model
 
 
@@ -41,7 +41,9 @@ def regressors(model: Model, positions: Array | None, earlier: Array) -> Array:
     if model.bounds is not None:
         low, high = jnp.tile(model.bounds.coarsest, (1, model.config.coarsest_neighbours))
         earlier = jnp.clip(earlier, low[:, None], high[:, None])
-    return earlier if positions is None else jnp.concatenate([context.waves(positions), earlier])
+    if positions is None or not model.config.position:
+        return earlier
+    return jnp.concatenate([position.waves(positions), earlier])
 
 
 def sample(model: Model, noise: Array, true_height: Array | int, true_width: Array | int) -> Array:
@@ -50,9 +52,9 @@ def sample(model: Model, noise: Array, true_height: Array | int, true_width: Arr
 
     def drawn(image: Array, *at: Array) -> Array:
         own, whole = noise.at[:, *at].get(mode="clip"), jnp.array([true_height, true_width])
-        where = context.positions(jnp.stack(at[1:]), whole[:, None], own.dtype)
+        where = position.fractions(jnp.stack(at[1:]), whole[:, None], own.dtype)
         earlier = _read(model, image, at, true_width)
-        given = regressors(model, where if model.config.position else None, earlier)
+        given = regressors(model, where, earlier)
         kinds = lax.optimization_barrier(borders(model, *at[1:]))  # As in `places`.
         return regression.sample(model.coarsest, kinds, given, own, jnp.ones_like(own, bool))
 

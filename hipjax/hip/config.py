@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import jax
 
-from hipjax.hip.context import NEIGHBOURS, WAVES, Context, neighbourhood
+from hipjax.hip.context import NEIGHBOURS, Context, neighbourhood
 from hipjax.pyramid import BANDS, lifting
 
 _RANGES = {
@@ -33,8 +33,15 @@ _BY_CHANNELS: dict[float, dict[str, Any]] = {
 
 USUAL_LEVELS = 5
 
+WAVES = 6
+"""How many features tell a site its position along each axis."""
+
+BLOCK = 4
+"""The sites along one side of a block. On the finest level they span a JPEG file's eight pixels."""
+
 WITHOUT_EXTRAS: dict[str, Any] = {
     "position": False,
+    "blocks": False,
     "gated_means": False,
     "bounded": False,
     "coarsest_neighbours": 0,
@@ -49,8 +56,8 @@ class Config:
     """A HIP model's structure and prior. It is static: pass it through `jit` like any argument.
 
     `labels`, `components`, `scales`, `radius` and `neighbours` left at None suit the number of
-    channels. `levels`, `position` and `atoms` left at None are chosen by `fit` from the images;
-    `init` takes five levels, no position and no atoms.
+    channels. `levels`, `position`, `blocks` and `atoms` left at None are chosen by `fit` from the
+    images; `init` takes five levels and none of the others.
 
     Attributes:
         levels: pyramid levels. A tree of labels covers `2**levels` pixels each way.
@@ -69,6 +76,8 @@ class Config:
             weights and stds; None for no gates.
         gated_means: whether that network also moves the means.
         position: whether a site's place in the image is part of its context, for aligned objects.
+        blocks: whether a site's place in its block of 4 x 4 sites is part of its context, for
+            images that were once JPEG files. `position` excludes it.
         bounded: whether contexts are clipped to the range seen in training, so that samples cannot
             run away.
         coarsest_neighbours: on how many earlier pixels each one of the coarsest image depends.
@@ -92,6 +101,7 @@ class Config:
     gates: tuple[int, ...] | None = (64, 48)
     gated_means: bool = True
     position: bool | None = None
+    blocks: bool | None = None
     bounded: bool = True
     coarsest_neighbours: int = 10
     atoms: int | None = None
@@ -112,9 +122,11 @@ class Config:
             canonical["labels"] = labels[0] if len(set(labels)) == 1 else labels
         if self.grow not in ("auto", "mdl", "aic", None):
             raise ValueError(f"grow: expected 'auto', 'mdl', 'aic' or None, got {self.grow!r}")
-        for name in ("gated_means", "position", "bounded"):
-            if getattr(self, name) not in (False, True, *[None] * (name == "position")):
+        for name in ("gated_means", "position", "blocks", "bounded"):
+            if getattr(self, name) not in (False, True, *[None] * (name in ("position", "blocks"))):
                 raise ValueError(f"{name}: expected True or False, got {getattr(self, name)!r}")
+        if self.position and self.blocks:
+            raise ValueError(f"blocks: expected False or None with position, got {self.blocks}")
         if not 0 <= self.prior < math.inf:
             raise ValueError(f"prior: expected a finite number, at least 0, got {self.prior}")
         if not 0 < self.floor < math.inf:
@@ -147,7 +159,7 @@ class Config:
     def resolved(self, channels: int | None) -> Config:
         """The config of a model for these images, with nothing left to choose."""
         suited = next(row for most, row in _BY_CHANNELS.items() if (channels or 1) <= most)
-        suited = suited | {"levels": USUAL_LEVELS, "position": False, "atoms": 0}
+        suited = suited | {"levels": USUAL_LEVELS, "position": False, "blocks": False, "atoms": 0}
         if self.context is not neighbourhood:  # A user's function expects one size of window.
             suited["radius"] = 1
         unset = {name: value for name, value in suited.items() if getattr(self, name) is None}
@@ -162,8 +174,13 @@ class Config:
 
     @property
     def waves(self) -> int:
-        """How many values at the start of the context give the position."""
+        """How many values at the start of any context give the position in the image."""
         return 2 * WAVES if self.position else 0
+
+    @property
+    def positional(self) -> int:
+        """How many at the start of a site's give its place, in the image or in a block."""
+        return 2 * (BLOCK - 1) if self.blocks else self.waves
 
     @property
     def label_counts(self) -> tuple[int, ...]:

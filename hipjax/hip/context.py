@@ -20,9 +20,6 @@ NEIGHBOURS = np.array(
 )
 """Rows down and columns across to the sites that come earlier in raster order, nearest first."""
 
-WAVES = 6
-"""How many features tell a site its position along each axis."""
-
 
 class Offsets(NamedTuple):
     """Rows down and columns across from a site."""
@@ -74,17 +71,6 @@ def evaluate(
     side = round(len(windows) ** 0.5)
     squares = windows.reshape(side, side, *windows.shape[1:])
     return jax.vmap(context, -1, -1)(squares).astype(windows.dtype)
-
-
-def positions(at: Array, whole: Array, dtype: np.dtype) -> Array:
-    """How far along a level of `whole` sites the centres of those `at` some places lie, 0 to 1."""
-    return (at.astype(dtype) + 0.5) / jnp.maximum(whole, 1).astype(dtype)
-
-
-def waves(positions: Float[Array, "2 sites"]) -> Float[Array, "features sites"]:
-    """A cosine basis on each axis, with triangle waves, which the codec can compute exactly."""
-    phases = positions[:, None] * jnp.arange(1, WAVES + 1, dtype=positions.dtype)[None, :, None]
-    return lax.collapse(2 * abs(phases % 2 - 1) - 1, 0, 2)
 
 
 def gather(planes: Array, offsets: Offsets) -> Array:

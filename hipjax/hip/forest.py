@@ -17,7 +17,7 @@ from jaxtyping import PyTree
 from hipjax._core import chunks
 from hipjax._core.numerics import ceil_div, pad_to, widened
 from hipjax.data.batch import Planes
-from hipjax.hip import context, regression
+from hipjax.hip import context, position, regression
 from hipjax.hip.analysis import Analysis, Bands, analyse
 from hipjax.hip.model import Model
 from hipjax.tree import layout, tiers
@@ -117,7 +117,7 @@ def vectors(model: Model, windows: Array, details: Array, positions: Array | Non
     """Those of `regression`, from `[offsets, planes, sites]`. A site's own details come last."""
     regressors = context.evaluate(model.config.context, windows)
     if positions is not None:
-        regressors = jnp.concatenate([context.waves(positions[0]), regressors])
+        regressors = jnp.concatenate([position.features(model.config, positions[0]), regressors])
     return regression.stack(regressors, lax.collapse(details, 0, 2))
 
 

@@ -106,5 +106,5 @@ def _directions(model: Model) -> Array:
     rows = jax.vmap(regression.whitening)(model.prior.moments[:, -1])
     # The constant, position and brightness do not shrink in calm regions as other regressors do,
     # so a full step along them would swamp a calm label's std.
-    gentle = jnp.arange(rows.shape[-1]) <= model.config.waves + model.channels
+    gentle = jnp.arange(rows.shape[-1]) <= model.config.positional + model.channels
     return rows * jnp.where(gentle, 0.05, 1).astype(rows.dtype)[None, :, None]

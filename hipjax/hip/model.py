@@ -133,7 +133,7 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
         BANDS * channels,
     )
     waves, causal = config.waves, config.coarsest_neighbours
-    regressors = waves + context.size(config.context, config.radius or 0, channels)
+    regressors = config.positional + context.size(config.context, config.radius or 0, channels)
     regressors += details * (config.neighbours or 0)
     size = 1 + regressors + details
 
@@ -143,7 +143,7 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
     def identity(*shape: int) -> Array:
         return jnp.broadcast_to(jnp.eye(shape[-1], dtype=dtype), (levels, *shape, shape[-1]))
 
-    own_gates, brightness = None, min(waves + channels, regressors)
+    own_gates, brightness = None, min(config.positional + channels, regressors)
     if config.gates is not None:
         whitening = identity(regressors - brightness)
         means = details if config.gated_means else None

@@ -19,7 +19,7 @@ from hipjax.data.batch import Planes, grid_of
 from hipjax.data.inputs import ImageLike, namespace, padded, prepare
 from hipjax.data.noise import in_corners
 from hipjax.data.shapes import grid_shape
-from hipjax.hip import coarsest, context, gates, inference, likelihood, regression, warp
+from hipjax.hip import coarsest, context, gates, inference, likelihood, position, regression, warp
 from hipjax.hip.analysis import with_edges
 from hipjax.hip.model import Model, at_level, check_model, log_scales, tables, without_finest
 from hipjax.pyramid import BANDS, transform
@@ -158,11 +158,10 @@ def _sample(
         window, (rows, columns) = model.window, shapes[level]
         windows = context.gather(with_edges(image, window.reach, sizes[level + 1]), window)
         regressors = context.evaluate(model.config.context, lax.collapse(windows, 2))
-        if model.config.position:
-            at = coarsest.places(labels.shape)[1:]
-            whole = jnp.asarray(shapes[level + 1] if true is None else sizes[level + 1])
-            waves = context.waves(context.positions(at, whole[:, None], model.dtype))
-            regressors = jnp.concatenate([waves, regressors])
+        at = coarsest.places(labels.shape)[1:]
+        whole = jnp.asarray(shapes[level + 1] if true is None else sizes[level + 1])[:, None]
+        if (found := position.coordinates(model.config, at, whole, model.dtype)) is not None:
+            regressors = jnp.concatenate([position.features(model.config, found), regressors])
         present = transform.present((channels, count, rows, columns), sizes[level])
         present = jnp.moveaxis(present, -3, 0)
         given = _Given(

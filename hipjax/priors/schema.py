@@ -31,7 +31,7 @@ HIP = Schema(
         "Config": Record(
             Config,
             "levels labels components scales grow channels pyramid radius context neighbours gates "
-            "prior floor gated_means position bounded coarsest_neighbours atoms",
+            "prior floor gated_means position bounded coarsest_neighbours atoms blocks",
             build=functools.partial(Config, **WITHOUT_EXTRAS),
         ),
         "Lifting": Record(Lifting, "steps gain"),

@@ -20,6 +20,9 @@ from hipjax.pyramid import BANDS
 RIDGES = (0.0, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
 TRIAL_SIDE, MOST_EXCESS = 96, 1.15
 
+LEVELS_WITH_BLOCKS = 2
+"""On coarser ones a block is larger than any of JPEG's, and bounds of zero hide a site's place."""
+
 
 def adapted(
     random: np.random.Generator, model: Model, pool: Pool, batches: Sites, keep: bool
@@ -47,9 +50,12 @@ def bounds_of(model: Model, trees: Analysis, batches: Sites) -> Bounds:
     slots, levels = branches.slots(model.config.depth), model.config.depth
     low = jax.ops.segment_min(context.min((0, 1, -1), initial=0), slots, levels)
     high = jax.ops.segment_max(context.max((0, 1, -1), initial=0), slots, levels)
+    context = jnp.stack([low, high], 1)
+    if model.config.blocks:
+        context = context.at[LEVELS_WITH_BLOCKS:, :, : model.config.positional].set(0)
     pixels = jnp.where(trees.roots[:, None], trees.coarsest[:, -model.channels :], 0)[..., 0, 0]
     ends = pixels.min(0, initial=0), pixels.max(0, initial=0)
-    return Bounds(jnp.stack([low, high], 1), jnp.stack(ends))
+    return Bounds(context, jnp.stack(ends))
 
 
 @program()

@@ -54,6 +54,10 @@ RIDGE = 5e6
 """Over the number of values: what is added to the diagonal of the context's correlations before the
 gates whiten it. With little data, gated means must see the strong directions above the weak."""
 
+NEIGHBOURS_RIDGE = 0.02
+"""What is added to the diagonal of the neighbouring details' correlations on the coarser levels. On
+a nearly periodic image, least squares would give a recursion under which samples grow."""
+
 
 def init(
     key: Array,
@@ -151,6 +155,11 @@ def init_from_branches(
     slots = branches.slots(model.config.depth)
     sums = jax.vmap(of_slot, 2)(batches.x, batches.present)
     sums = jax.ops.segment_sum(sums, slots, model.config.depth)
+    details, size = BANDS * model.channels, sums.shape[-1]
+    ridge = np.zeros((len(sums), 1, size, size), sums.dtype)
+    neighbours = np.arange(size - details * (1 + (model.config.neighbours or 0)), size - details)
+    ridge[1:, :, neighbours, neighbours] = NEIGHBOURS_RIDGE
+    sums *= 1 + ridge
     model = _initial(
         key, model, sums, sums[..., 0, 0], statistics.of_coarsest(model, trees), values
     )

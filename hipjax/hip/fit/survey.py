@@ -1,4 +1,4 @@
-"""What `fit` chooses from the images before it builds a model: depth, size, position and warp."""
+"""What `fit` chooses from the images before it builds a model: its structure and its warp."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from hipjax._core.numerics import contract, divide
 from hipjax.data import engine
 from hipjax.data.batch import Planes
 from hipjax.data.streams import TrainingSet
-from hipjax.hip.config import USUAL_LEVELS, Config
+from hipjax.hip.config import BLOCK, USUAL_LEVELS, Config
 from hipjax.hip.fit import atoms, start
 from hipjax.hip.model import Model
 
@@ -25,6 +25,10 @@ CELLS = 8
 FEWEST_ALIGNED, ALIGNED_SHARE = 8, 0.2
 """Position is used for at least so many images, if it explains this share of held-out layouts."""
 
+LEAST_STEP, CHANCE = 0.01, 5.0
+"""Blocks are used if steps across their borders exceed those inside by this share, and by so many
+times the scatter of those."""
+
 FEWEST_TREES, MOST_LEVELS = 128, 4
 """Without position. A deeper level has too few sites in a pool to learn from."""
 
@@ -33,13 +37,19 @@ PLENTY = 2**24
 
 
 class Survey(NamedTuple):
-    """Sums over images. The layouts are those of the images that fit in one tile."""
+    """Sums over images. The layouts are those of the images that fit in one tile.
+
+    `steps` are the roots of neighbouring pixels' differences, and `pairs` how many there are, by
+    their place in a block.
+    """
 
     images: Array
     pixels: Array
     whole: Array
     layouts: Array
     squares: Array
+    steps: Array
+    pairs: Array
 
 
 def blank_for(config: Config, images: TrainingSet) -> Model:
@@ -62,11 +72,13 @@ def settled(
 ) -> Config:
     """`config` with what it leaves open chosen for the images that `total` sums over."""
     is_sized = config.components is not None or config.gates is None
-    if config.levels is not None and config.position is not None and is_sized:
+    if None not in (config.levels, config.position, config.blocks) and is_sized:
         return config
     found = jax.tree.map(lambda x: np.asarray(x, float), total(survey, units))
     position, pixels = config.position, max(found.pixels, 1)
-    position = is_aligned(found) if position is None else position
+    position = not config.blocks and is_aligned(found) if position is None else position
+    if (blocks := config.blocks) is None:  # Only gates can make much of them.
+        blocks = config.gates is not None and not position and has_blocks(found)
     side = math.log2(pixels / max(found.images, 1)) / 2
     if position:  # An object is best one tree.
         levels = min(math.ceil(side), USUAL_LEVELS)
@@ -75,7 +87,8 @@ def settled(
     if not is_sized:
         most = max(config.gaussian_counts) * min(pixels / PLENTY, 1) ** (1 / 6)
         config = dataclasses.replace(config, components=4 * max(round(most / 4), 1))
-    return dataclasses.replace(config, levels=config.levels or max(levels, 1), position=position)
+    levels = config.levels or max(levels, 1)
+    return dataclasses.replace(config, levels=levels, position=position, blocks=blocks)
 
 
 def is_aligned(found: Survey) -> bool:
@@ -84,6 +97,13 @@ def is_aligned(found: Survey) -> bool:
         return False
     scatter = found.squares - np.sum(found.layouts**2) / count
     return bool(scatter * (count / (count - 1)) ** 2 < (1 - ALIGNED_SHARE) * found.squares)
+
+
+def has_blocks(found: Survey) -> bool:
+    _, *inside, _, border = found.steps / np.maximum(found.pairs, 1)
+    return bool(
+        border - np.mean(inside) > max(LEAST_STEP * border, CHANCE * np.std(inside, ddof=1))
+    )
 
 
 def survey(units: tuple[Array, Array], planes: Planes) -> Survey:
@@ -115,4 +135,13 @@ def survey(units: tuple[Array, Array], planes: Planes) -> Survey:
         whole.sum(dtype=dtype),
         layouts.sum(0),
         (layouts**2).sum(),
+        *_steps(pixels, counted) + _steps(pixels.swapaxes(2, 3), counted.swapaxes(1, 2)),
     )
+
+
+def _steps(pixels: Array, counted: Array) -> Array:
+    """`steps` and `pairs` down the columns. A tile's corner is taken as that of a block."""
+    pairs = counted[:, 1:] * counted[:, :-1]
+    steps = jnp.sqrt(abs(jnp.diff(pixels, axis=2))).sum(1) * pairs
+    places = np.arange(pairs.shape[1])[:, None] % (2 * BLOCK) == np.arange(2 * BLOCK)
+    return contract("knhw,hp->kp", jnp.stack([steps, pairs]), places.astype(pairs.dtype))
