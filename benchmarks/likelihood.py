@@ -26,14 +26,15 @@ COLOUR = ["astronaut", "chelsea", "coffee", "immunohistochemistry", "stereo_moto
 
 STEPS = {
     "the paper's model": {},
-    "+ a 5 x 5 window and 10 neighbours": {"radius": 2, "neighbours": 10},
-    "+ 8 labels over 32 components": {"labels": 8, "components": 32},
-    "+ gates": {"gates": (64, 48)},
+    "+ 6 neighbours": {"neighbours": 6},
+    "+ 4 labels over 12 components": {"labels": 4, "components": 12},
+    "+ gates": {"gates": (48, 32)},
     "+ gated means, bounds and the coarsest image: the default": {
         "gated_means": True,
         "bounded": True,
         "coarsest_neighbours": 10,
     },
+    "+ blocks, which `fit` chooses here": {"blocks": True},
 }
 
 

@@ -1,4 +1,4 @@
-"""Make a new edition of a packaged prior, from BSDS `train` alone.
+"""Make a new edition of a packaged prior, by training the first one further on BSDS `train` alone.
 
 BSDS images are JPEG files. A model of them alone would rely on the block grid and the smoothed
 chroma, and do badly on other photographs. So each image is also used in altered versions.
@@ -16,26 +16,18 @@ from skimage.filters import gaussian
 
 import hipjax as hj
 from hipjax import priors
+from hipjax.hip.model import blank
 
 BLOCK = 16
 """The side of a JPEG file's blocks of chroma."""
 
-CONFIGS = {
-    "natural-grey": hj.Config(
-        levels=5, labels=4, components=16, radius=1, neighbours=6, gates=(112, 64), blocks=True
-    ),
-    "natural-colour": hj.Config(
-        levels=5, labels=4, components=16, radius=1, neighbours=4, gates=(112, 64), blocks=False
-    ),
-}
-
 # For each prior: the versions of every image, the side to which they are cropped, and the updates.
 RECIPES = {
-    "natural-grey": (["aligned"] * 4 + ["plain", "reduced", "reduced", "softened"], 256, 3500),
+    "natural-grey": (["aligned"] * 4 + ["plain", "reduced", "reduced", "softened"], 256, 4000),
     "natural-colour": (
         ["aligned", "plain", "noisy", "reduced", "reduced", "softened"] * 2,
         128,
-        1800,
+        2500,
     ),
 }
 
@@ -90,14 +82,48 @@ def next_edition(name):
     return priors.FOLDER / f"{name}.{last + 1}.npz"
 
 
-def train(name, folder):
-    (versions, side, updates), rng = RECIPES[name], np.random.default_rng(0)
-    config = dataclasses.replace(CONFIGS[name], position=False, atoms=0)
-    mode, paths = "L" if name == "natural-grey" else "RGB", sorted(folder.glob("*.jpg"))
+def extended(old):
+    """The same details, with gated means, bounds and coarsest neighbours to be learned."""
+    extras = {"gated_means": True, "bounded": True, "coarsest_neighbours": 10}
+    new = blank(dataclasses.replace(old.config, **extras), old.offset, old.scale)
+    return dataclasses.replace(
+        old,
+        config=new.config,
+        gates=old.gates._replace(means=new.gates.means),
+        bounds=jax.tree.map(jnp.zeros_like, new.bounds),
+        coarsest=new.coarsest,
+        prior=old.prior._replace(coarsest=new.prior.coarsest),
+    )
+
+
+def with_blocks(old):
+    """The same density, with each site's place in its block as regressors that nothing reads."""
+    config = dataclasses.replace(old.config, blocks=True)
+    (first, *later), count = old.gates.hidden, config.positional
+
+    def inserted(x, at, axis=-1):
+        return jnp.insert(x, np.full(count, at), 0, axis)
+
+    new = 1 + np.arange(count)
+    moments = inserted(inserted(old.prior.moments, 1), 1, -2).at[..., new, new].set(1)
+    first = first._replace(weight=inserted(first.weight, old.gates.whitening.shape[-1]))
+    return dataclasses.replace(
+        old,
+        config=config,
+        emissions=old.emissions._replace(coefficients=inserted(old.emissions.coefficients, 1)),
+        gates=old.gates._replace(hidden=(first, *later)),
+        prior=old.prior._replace(moments=moments),
+        bounds=old.bounds._replace(context=inserted(old.bounds.context, 0)),
+    )
+
+
+def train(name, folder, start, seed):
+    (versions, side, updates), rng = RECIPES[name], np.random.default_rng(seed)
+    mode, paths = "RGB" if start.config.channels else "L", sorted(folder.glob("*.jpg"))
     originals = [np.atleast_3d(Image.open(path).convert(mode)) for path in paths]
     images = [altered(rng, image, version, side) for image in originals for version in versions]
-    phases = [hj.EarlyStopping(shifts=False, steps=32, updates=updates, rate=5e-3)]
-    return compressible(hj.fit(jax.random.key(0), images, config, phases=phases)[0])
+    phases = [hj.EarlyStopping(shifts=False, steps=12, updates=updates, rate=2e-3)]
+    return compressible(hj.fit(jax.random.key(0), images, phases=phases, start=start)[0])
 
 
 if __name__ == "__main__":
@@ -105,4 +131,8 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=RECIPES)
     parser.add_argument("bsds", type=Path, help="a folder that holds train/")
     arguments = parser.parse_args()
-    hj.save(next_edition(arguments.name), train(arguments.name, arguments.bsds / "train"))
+    name, folder = arguments.name, arguments.bsds / "train"
+    model = train(name, folder, extended(jax.device_put(priors.read(priors.editions(name)[0]))), 0)
+    if name == "natural-grey":
+        model = train(name, folder, with_blocks(model), 1)
+    hj.save(next_edition(name), model)

@@ -218,7 +218,7 @@ def checked_prior(prior: Model) -> Model:
 def identity(prior: Model) -> bytes:
     """Eight bytes that depend on all that the codec reads of a model from `checked_prior`."""
     config = prior.config
-    digest = hashlib.sha256(bytes([config.depth, config.radius or 0, config.neighbours or 0]))
+    digest = hashlib.sha256(bytes([config.depth, config.radius, config.neighbours or 0]))
     # Streams name their prior by this, so these arrays and their order can never change.
     parts = [prior.offset, prior.scale, prior.emissions.coefficients, prior.emissions.log_std]
     parts_too = [prior.transitions, prior.mixing, prior.scale_weights]

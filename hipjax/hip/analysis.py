@@ -150,7 +150,7 @@ def halo_of(config: Config) -> Halo:
     steps, side = lifting.resolve(config.pyramid).steps, 2**config.depth
     lifted = sum(max(-step.start, step.start + len(step.weights) - 1) for step in steps)
     neighbours = context.earlier(max(config.neighbours or 0, config.coarsest_neighbours)).reach
-    return Halo((max(config.radius or 0, neighbours) + 2 * lifted) * side, side)
+    return Halo((max(config.radius, neighbours) + 2 * lifted) * side, side)
 
 
 def inner(analysis: Analysis, margin: int) -> Analysis:

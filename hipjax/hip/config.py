@@ -26,9 +26,9 @@ _RANGES = {
 
 # A Gaussian's parameters grow with the square of the channels, so more channels get fewer.
 _BY_CHANNELS: dict[float, dict[str, Any]] = {
-    1: {"labels": 8, "components": 32, "radius": 2, "neighbours": 10, "scales": 1},
-    4: {"labels": 8, "components": 16, "radius": 1, "neighbours": 4, "scales": 1},
-    math.inf: {"labels": 4, "components": 4, "radius": 1, "neighbours": 2, "scales": 4},
+    1: {"labels": 4, "components": 12, "neighbours": 6, "scales": 1},
+    4: {"labels": 4, "components": 8, "neighbours": 4, "scales": 1},
+    math.inf: {"labels": 4, "components": 4, "neighbours": 2, "scales": 4},
 }
 
 USUAL_LEVELS = 5
@@ -55,7 +55,7 @@ WITHOUT_EXTRAS: dict[str, Any] = {
 class Config:
     """A HIP model's structure and prior. It is static: pass it through `jit` like any argument.
 
-    `labels`, `components`, `scales`, `radius` and `neighbours` left at None suit the number of
+    `labels`, `components`, `scales` and `neighbours` left at None suit the number of
     channels. `levels`, `position`, `blocks` and `atoms` left at None are chosen by `fit` from the
     images; `init` takes five levels and none of the others.
 
@@ -95,10 +95,10 @@ class Config:
     grow: Literal["auto", "mdl", "aic"] | None = "auto"
     channels: int | None = None
     pyramid: lifting.Lifting | str = "haar"
-    radius: int | None = None
+    radius: int = 1
     context: Context = neighbourhood
     neighbours: int | None = None
-    gates: tuple[int, ...] | None = (64, 48)
+    gates: tuple[int, ...] | None = (48, 32)
     gated_means: bool = True
     position: bool | None = None
     blocks: bool | None = None
@@ -113,7 +113,7 @@ class Config:
         canonical: dict[str, Any] = {
             name: _whole(name, getattr(self, name))
             for name in _RANGES
-            if name == "coarsest_neighbours" or getattr(self, name) is not None
+            if name in ("radius", "coarsest_neighbours") or getattr(self, name) is not None
         }
         if isinstance(labels := canonical.get("labels"), tuple):
             canonical.setdefault("levels", _whole("levels", len(labels)))
@@ -149,7 +149,6 @@ class Config:
         plain: dict[str, Any] = {
             "components": 0,
             "scales": 1,
-            "radius": 1,
             "neighbours": 0,
             "gates": None,
             "grow": None,
@@ -160,8 +159,6 @@ class Config:
         """The config of a model for these images, with nothing left to choose."""
         suited = next(row for most, row in _BY_CHANNELS.items() if (channels or 1) <= most)
         suited = suited | {"levels": USUAL_LEVELS, "position": False, "blocks": False, "atoms": 0}
-        if self.context is not neighbourhood:  # A user's function expects one size of window.
-            suited["radius"] = 1
         unset = {name: value for name, value in suited.items() if getattr(self, name) is None}
         if self.grow == "auto":
             unset["grow"] = "mdl" if self.gates is None else None

@@ -16,12 +16,16 @@ from jaxtyping import PyTree
 
 from hipjax._core import chunks
 from hipjax._core.numerics import ceil_div, pad_to, widened
-from hipjax.data.batch import Planes
+from hipjax.data.batch import Planes, within
 from hipjax.hip import context, position, regression
 from hipjax.hip.analysis import Analysis, Bands, analyse
+from hipjax.hip.config import Config
 from hipjax.hip.model import Model
 from hipjax.tree import layout, tiers
 from hipjax.tree.tiers import Tiers
+
+type Piece = tuple[int, np.ndarray]
+"""A level, and the rows and columns `[2, positions]` of some of a tree's sites on it."""
 
 
 class Sites(NamedTuple):
@@ -53,13 +57,13 @@ def map_trees(
     `floats_per_site` is the size of the function's largest array, and sets that of the chunks.
     """
     trees, sides = analysis.trees.size, layout.sides(model.config.depth)
-    worked, is_padded = analysis.trees.ravel(), analysis.shape is None and not analysis.dense
+    is_padded = analysis.shape is None and not analysis.dense
     weights = jnp.where(analysis.trees, analysis.weights[:, None, None], 0).ravel()
+    is_sorted = is_padded or any(n % (2 * sides[0]) for n in analysis.shape or ())
     rank = order = jnp.arange(trees, dtype=jnp.int32)
-    if is_padded:  # With the trees that count put first, whole chunks of the others are skipped.
-        before = jnp.cumsum(worked, dtype=jnp.int32)
-        rank = jnp.where(worked, before - 1, before[-1] + order - before)
-        order = order.at[rank].set(order, unique_indices=True, mode="promise_in_bounds")
+    if is_sorted:
+        order = _whole_first(analysis, 2 * sides[0])
+        rank = rank.at[order].set(rank, unique_indices=True, mode="promise_in_bounds")
     elif trees > 2**14:  # XLA would spend seconds on folding all their corners into constants.
         order = lax.optimization_barrier(order)
 
@@ -75,18 +79,28 @@ def map_trees(
         # would then add a whole batch of zeros to a gradient by the images.
         tiles: PyTree = by_chunk(order)
         tiles = tiles if analysis.tiled else jax.vmap(functools.partial(_cut, analysis))(tiles)
-        needed = size * np.arange(chunk_count, dtype=np.int32) < before[-1] if is_padded else None
+        needed = by_chunk(analysis.trees.ravel()[order])[:, 0] if is_padded else None
         totals, by_site = chunks.scan(one_chunk, shared, (tiles, by_chunk(weights[order])), needed)
 
         def in_tree_order(x: Array) -> Array:
             x = jnp.moveaxis(x.reshape(*x.shape[:-1], -1, size), 0, -2)
             x = lax.collapse(x, -2)[..., :trees]
-            return lax.collapse(x[..., rank] if is_padded else x, -2)
+            return lax.collapse(x[..., rank] if is_sorted else x, -2)
 
         return totals, jax.tree.map(in_tree_order, by_site)
 
     floats = floats_per_site * sides[0] ** 2  # Smaller chunks skip more of a tile.
     return chunks.by_backend(run, trees, floats * 2 if analysis.tiled else floats)
+
+
+def _whole_first(analysis: Analysis, side: int) -> Array:
+    """The trees in order: whole ones, those that an edge cuts, and those that do not count.
+
+    So few chunks have sites that lack some bands, and chunks of the last kind can be skipped.
+    """
+    whole = within(analysis.trees.shape[1:], analysis.extent - (side - 1), stride=side)
+    kinds = lax.optimization_barrier(jnp.where(analysis.trees, jnp.where(whole, 0, 1), 2))
+    return jnp.argsort(kinds.ravel()).astype(jnp.int32)
 
 
 def trees_of(model: Model, planes: Planes) -> Analysis:
@@ -160,58 +174,69 @@ def _sites(
             return Sites(x, None, exist[0])
         return Sites(x, exist[1:] if usable is None else exist[1:] & usable[0], exist[0])
 
-    read = [_read(coarse, around), _read(details, neighbours_then_own)]
-    read += [] if positions[0] is None else [_read(positions, here)]
-    x = tiers.each(functools.partial(vectors, model), *read)
-    masks = [] if usable[0] is None else [_read(usable, here)]
-    found = tiers.each(sites, x, _places(len(levels), shape), *masks)
+    def read(tiles: Sequence[Array], offsets: context.Offsets = here) -> Tiers[Array]:
+        return _by_tier(functools.partial(_read, tiles, offsets), pieces)
+
+    pieces = _pieces(model.config)
+    parts = [read(coarse, around), read(details, neighbours_then_own)]
+    parts += [] if positions[0] is None else [read(positions)]
+    x = tiers.each(functools.partial(vectors, model), *parts)
+    masks = [] if usable[0] is None else [read(usable)]
+    found = tiers.each(sites, x, _by_tier(functools.partial(_places, shape), pieces), *masks)
     if log_det[0] is None:
         return found
-    return tiers.each(lambda own, x: own._replace(log_det=x), found, _read(log_det, here))
+    return tiers.each(lambda own, x: own._replace(log_det=x), found, read(log_det))
 
 
-def _places(levels: int, shape: tuple[int, ...] | None) -> Tiers[np.ndarray]:
-    """`[1 + bands, 2, positions]`: for a site and each of its bands, the pixel that it needs.
+def _pieces(config: Config) -> Tiers[list[Piece]]:
+    """What each tier holds. Gates take long to compile, so all their levels are slots."""
+    counts = [side**2 for side in layout.sides(config.depth)]
+
+    def piece(level: int, numbers: np.ndarray) -> Piece:
+        return level, np.array(layout.positions(2 ** (config.depth - 1 - level)))[:, numbers]
+
+    def together(levels: Sequence[int]) -> list[Piece]:
+        return [piece(n, np.arange(counts[n]).repeat(4 ** (n - levels[0]))) for n in levels]
+
+    if config.gates is not None:
+        return Tiers([], [piece(*slot) for slot in tiers.slots(config.depth)])
+    grouped = tiers.group(range(config.depth), together)
+    return Tiers([together([level]) for level in grouped.peeled], grouped.stacked)
+
+
+def _by_tier[Result: (Array, np.ndarray)](
+    function: Callable[[list[Piece]], Result], pieces: Tiers[list[Piece]]
+) -> Tiers[Result]:
+    stacked = None if pieces.stacked is None else function(pieces.stacked)
+    return Tiers([function(own)[0] for own in pieces.peeled], stacked)
+
+
+def _places(shape: tuple[int, ...] | None, pieces: list[Piece]) -> np.ndarray:
+    """`[pieces, 1 + bands, 2, positions]`: for a site and each of its bands, the pixel it needs.
 
     Where a level is even both ways, one band stands for all, and its moments cost a third.
     """
-
-    def together(numbers: Sequence[int]) -> np.ndarray:
-        is_even = shape is not None and not any(
-            ceil_div(x, 1 << n) % 2 for n in numbers for x in shape
-        )
-        bands = np.array(
-            [(0, 0), (1, 1)] if is_even else [(0, 0), (0, 1), (1, 0), (1, 1)], np.int32
-        )
-        corners = (
-            np.repeat(layout.positions(2 ** (levels - 1 - n)), 4 ** (n - numbers[0]), 1)
-            for n in numbers
-        )
-        return np.stack(
-            [(2 * x + bands[..., None]) << n for n, x in zip(numbers, corners, strict=True)]
-        )
-
-    grouped = tiers.group(range(levels), together)
-    return Tiers([together([level])[0] for level in grouped.peeled], grouped.stacked)
+    is_even = shape is not None and not any(
+        ceil_div(x, 1 << level) % 2 for level, _ in pieces for x in shape
+    )
+    bands = np.array([(0, 0), (1, 1)] if is_even else [(0, 0), (0, 1), (1, 0), (1, 1)], np.int32)
+    return np.stack([(2 * at + bands[..., None]) << level for level, at in pieces])
 
 
-def _read(tiles: Sequence[Array], offsets: context.Offsets) -> Tiers[Array]:
-    """From each level's `[planes, rows, columns, trees]` to `[offsets, planes, sites]`.
+def _read(tiles: Sequence[Array], offsets: context.Offsets, pieces: list[Piece]) -> Array:
+    """From each level's `[planes, rows, columns, trees]` to `[pieces, offsets, planes, sites]`.
 
     With trees last, these gathers copy whole rows.
     """
-
-    def together(levels: Sequence[tuple[Array, int]]) -> Array:
-        planes, trees = max(len(tile) for tile, _ in levels), tiles[0].shape[-1]
-        start, index = 0, []
-        for height, (tile, side) in enumerate(levels):
-            width, (rows, columns) = tile.shape[1], np.repeat(layout.positions(side), 4**height, 1)
-            down, across = (x[:, None, None] + (width - side) // 2 for x in offsets)
-            plane = (np.arange(planes) * len(tile) // planes)[:, None]
-            index.append(start + (plane * width + rows + down) * width + columns + across)
-            start += tile.size // trees
-        table = jnp.concatenate([tile.reshape(-1, trees) for tile, _ in levels])
-        return lax.collapse(table.at[np.stack(index)].get(mode="promise_in_bounds"), -2)
-
-    grouped = tiers.group(list(zip(tiles, layout.sides(len(tiles)), strict=True)), together)
-    return Tiers([together([level])[0] for level in grouped.peeled], grouped.stacked)
+    first, last, sides = pieces[0][0], pieces[-1][0], layout.sides(len(tiles))
+    rows = [tile.reshape(-1, tile.shape[-1]) for tile in tiles[first : last + 1]]
+    starts, index = np.cumsum([0, *map(len, rows)]), []
+    for level, at in pieces:
+        planes, _, width, _ = tiles[level].shape
+        down, across = np.array(offsets)[..., None, None] + (width - sides[level]) // 2
+        plane = np.arange(planes)[:, None]
+        index.append(
+            starts[level - first] + (plane * width + at[0] + down) * width + at[1] + across
+        )
+    found = jnp.concatenate(rows).at[np.stack(index)].get(mode="promise_in_bounds")
+    return lax.collapse(found, -2)

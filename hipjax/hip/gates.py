@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -153,16 +154,16 @@ def evaluate(gates: Gates, context: Float[Array, "context sites"]) -> GateOutput
         x = jax.nn.relu(contract("ij,jn->in", weight, x) + bias[:, None])
     # In the product, the bias and the slope cost the gradient no reductions of their own.
     x = jnp.concatenate([x, jnp.ones_like(log_energy), log_energy])
-
-    def read(head: Head) -> Array:
-        return contract("ij,jn->in", jnp.column_stack(head), x)
-
+    # One product for all heads reads `x` once.
+    rows = jnp.concatenate([jnp.column_stack(head) for head in gates.heads])
+    ends = np.cumsum([len(head.bias) for head in gates.heads[:-1]])
+    outputs = iter(jnp.split(contract("ij,jn->in", rows, x), ends))
     return GateOutputs(
-        read(gates.labels),
-        None if gates.components is None else read(gates.components),
-        jnp.clip(read(gates.stds), -MAX_LOG_STD, MAX_LOG_STD),
-        jnp.clip(read(gates.details), -MAX_LOG_STD, MAX_LOG_STD),
-        None if gates.means is None else read(gates.means) * jnp.sqrt(energy),
+        next(outputs),
+        None if gates.components is None else next(outputs),
+        jnp.clip(next(outputs), -MAX_LOG_STD, MAX_LOG_STD),
+        jnp.clip(next(outputs), -MAX_LOG_STD, MAX_LOG_STD),
+        None if gates.means is None else next(outputs) * jnp.sqrt(energy),
     )
 
 

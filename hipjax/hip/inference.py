@@ -111,10 +111,11 @@ def by_pixel(levels: list[Array], observed: Array) -> Array:
 
 
 def _over_trees(recursion: Recursion, model: Model, analysis: Analysis) -> PyTree:
-    def chunk(parameters: Tiers, sites: Tiers[Sites], _: Array) -> tuple[None, PyTree]:
-        return None, recursion(likelihood.factors(parameters, sites)[0], parameters, sites)
+    def chunk(parameters: LevelParameters, sites: Tiers[Sites], _: Array) -> tuple[None, PyTree]:
+        potentials, _factors, sites = likelihood.factors(parameters, sites)
+        return None, recursion(potentials, tiers.split(parameters), sites)
 
-    parameters = tiers.split(likelihood.parameters(model))
+    parameters = likelihood.parameters(model)
     return map_trees(chunk, parameters, model, analysis, likelihood.floats_per_site(model))[1]
 
 

@@ -80,20 +80,26 @@ def transitions(parameters: Tiers[LevelParameters]) -> Tiers[Array]:
 
 
 def factors(
-    parameters: Tiers[LevelParameters], sites: Tiers[Sites]
-) -> tuple[Tiers[Array], Tiers[Factors]]:
+    parameters: LevelParameters, sites: Tiers[Sites]
+) -> tuple[Tiers[Array], Tiers[Factors], Tiers[Sites]]:
     """Log-potentials under which the tree, with the ungated transitions, gives the density.
 
     For the paper's model they are log Pr(g | f, a) of equation 2, `[labels, sites]`. A gated
     transition is `table[b, a] * weight[a] / normaliser[b]`. Its weight goes into the site's
     potential and its normaliser into the parent's, so the recursions know nothing of gates.
+
+    The results, and the `sites` with them, are in the tiers that the recursions take.
     """
-    levels = tiers.each(of_level, parameters, sites)
-    potentials, normalisers, rest = (tiers.each(operator.itemgetter(n), levels) for n in range(3))
+    own = tiers.split(parameters) if sites.peeled else tiers.to_slots(parameters)
+    found = tiers.each(lambda level, x: (*of_level(level, x), x), own, sites)
+    levels = tiers.from_slots(found, len(parameters.parents))
+    potentials, normalisers, rest, sites = (
+        tiers.each(operator.itemgetter(n), levels) for n in range(4)
+    )
     if normalisers.peeled[0] is not None:
         below = tiers.children(normalisers, lambda z: jnp.log(layout.pool(z, jnp.multiply)))
         potentials = tiers.each(lambda x, z: x if z is None else x - z, potentials, below)
-    return potentials, rest
+    return potentials, rest, sites
 
 
 def clipped(parameters: LevelParameters, context: Array) -> Array:
@@ -196,9 +202,11 @@ def _spare(table: Array) -> Array:
 
 
 def floats_per_site(model: Model) -> int:
-    """The size of the largest array that `factors` makes."""
+    """The size of the largest array that `factors` makes, and of the gates' layers."""
     _, gaussians, details, size = model.emissions.coefficients.shape
-    return max(gaussians * details, size, model.transitions.shape[-1], *(model.config.gates or ()))
+    return max(gaussians * details, size, model.transitions.shape[-1]) + sum(
+        model.config.gates or ()
+    )
 
 
 def coarsest_sites(model: Model, analysis: Analysis) -> tuple[Array, Array]:

@@ -108,7 +108,7 @@ class Model:
 
     @property
     def window(self) -> context.Offsets:
-        return context.window(self.config.radius or 0)
+        return context.window(self.config.radius)
 
     @property
     def neighbours(self) -> context.Offsets:
@@ -133,7 +133,7 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
         BANDS * channels,
     )
     waves, causal = config.waves, config.coarsest_neighbours
-    regressors = config.positional + context.size(config.context, config.radius or 0, channels)
+    regressors = config.positional + context.size(config.context, config.radius, channels)
     regressors += details * (config.neighbours or 0)
     size = 1 + regressors + details
 

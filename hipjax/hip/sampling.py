@@ -1,5 +1,6 @@
 """Exact samples, from the coarsest level to the finest."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,28 +12,40 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from hipjax._core import chunks, loops
+from hipjax._core import loops
 from hipjax._core.compiling import concrete, is_traced, program
-from hipjax._core.numerics import power_of_two, repeat_to
+from hipjax._core.numerics import ceil_div, pad_to, power_of_two
 from hipjax.data import buckets
 from hipjax.data.batch import Planes, grid_of
 from hipjax.data.inputs import ImageLike, namespace, padded, prepare
 from hipjax.data.noise import in_corners
 from hipjax.data.shapes import grid_shape
-from hipjax.hip import coarsest, context, gates, inference, likelihood, position, regression, warp
+from hipjax.hip import (
+    ancestral,
+    coarsest,
+    context,
+    inference,
+    likelihood,
+    position,
+    warp,
+)
 from hipjax.hip.analysis import with_edges
-from hipjax.hip.model import Model, at_level, check_model, log_scales, tables, without_finest
+from hipjax.hip.model import Model, at_level, check_model, tables, without_finest
+from hipjax.hip.regression import Gaussians
 from hipjax.pyramid import BANDS, transform
 
+type _State = tuple[Array, Array]
+"""The coarser images `[channels, N, h, w]`, and the label `[N, h, w]` of each site's parent."""
 
-class _Given(NamedTuple):
-    """What is known of a level's sites before it is drawn. Each field is `[planes, sites]`."""
 
-    parents: Array
-    context: Array
-    present: Array
+class _Inputs(NamedTuple):
+    """One level's parameters, its noise `[planes, N, h, w]`, and the true size of its result."""
+
+    parameters: likelihood.LevelParameters
+    gaussians: Gaussians
     uniform: Array
     normal: Array
+    size: Array
 
 
 def sample(
@@ -150,110 +163,63 @@ def _sample(
         )
         for level, weights in reversed(list(enumerate(above, start))):
             log_odds = jnp.log(lax.collapse(weights, 0, 3).T)
-            drawn = _choose(
+            drawn = ancestral.choose(
                 tables(model).transitions[level], log_odds, labels.ravel(), uniform[level][0]
             )
             labels = _inherited(drawn.reshape(labels.shape), shapes[level])
-    for level in reversed(range(start or levels)):
-        window, (rows, columns) = model.window, shapes[level]
-        windows = context.gather(with_edges(image, window.reach, sizes[level + 1]), window)
-        regressors = context.evaluate(model.config.context, lax.collapse(windows, 2))
-        at = coarsest.places(labels.shape)[1:]
-        whole = jnp.asarray(shapes[level + 1] if true is None else sizes[level + 1])[:, None]
-        if (found := position.coordinates(model.config, at, whole, model.dtype)) is not None:
-            regressors = jnp.concatenate([position.features(model.config, found), regressors])
-        present = transform.present((channels, count, rows, columns), sizes[level])
-        present = jnp.moveaxis(present, -3, 0)
-        given = _Given(
-            labels.reshape(1, -1),
-            regressors,
-            present.reshape(normal[level].shape),
-            uniform[level],
-            normal[level],
-        )
-        labels, details = _level(model, level, given, labels.shape, sizes[level + 1])
-        bands = jnp.moveaxis(details.reshape(present.shape), 0, -3)
-        image = transform.merge(image, bands, (rows, columns), model.config.pyramid, sizes[level])
-        labels = _inherited(labels, (rows, columns))
 
+    parameters, numbers = likelihood.parameters(model), range(start or levels)
+    whole = [
+        jnp.asarray(x if size is None else size) for x, size in zip(shapes, sizes, strict=True)
+    ]
+
+    def inputs(level: int, grid: tuple[int, int]) -> _Inputs:
+        noise = [pad_to(x[level].reshape(-1, *sites[level]), grid) for x in (uniform, normal)]
+        own = at_level((parameters, model.emissions), level)
+        return _Inputs(*own, noise[0], noise[1], whole[level])
+
+    def step(state: _State, own: _Inputs) -> tuple[_State, None]:
+        state = jax.tree.map(lambda x: x[..., *map(slice, own.normal.shape[2:])], state)
+        return _refined(model, state, own, shapes[peeled], own.size), None
+
+    # The coarser levels share the grid of the finest of them, so that their code is compiled once.
+    # Wavefronts stop at a level's true size, and so waste less of it.
+    state, peeled = (image, labels), 1 if model.config.neighbours else 2
+    if len(numbers) > peeled + 1:
+        each = (inputs(level, shapes[peeled + 1]) for level in numbers[peeled:])
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *each)
+        state = jax.tree.map(lambda x: pad_to(x, shapes[peeled]), state)
+        state, numbers = loops.scan(step, state, stacked, reverse=True)[0], numbers[:peeled]
+    for level in reversed(numbers):
+        state = _refined(
+            model, state, inputs(level, shapes[level + 1]), shapes[level], sizes[level]
+        )
+
+    image = state[0]
     image = image if model.warp is None else warp.inverse(model.warp, image)
     return jnp.moveaxis(image * scale + offset, 0, -1).reshape(shape)
 
 
+def _refined(
+    model: Model, state: _State, own: _Inputs, shape: tuple[int, int], size: Array | None
+) -> _State:
+    """One level further down, to images of `shape` whose true `size` may be less."""
+    (image, labels), window, halved = state, model.window, transform.level_sizes(size, 1)
+    windows = context.gather(with_edges(image, window.reach, halved), window)
+    regressors = context.evaluate(model.config.context, lax.collapse(windows, 2))
+    at = coarsest.places(labels.shape)[1:]
+    found = position.coordinates(model.config, at, ceil_div(own.size[:, None], 2), model.dtype)
+    if found is not None:
+        regressors = jnp.concatenate([position.features(model.config, found), regressors])
+    present = jnp.moveaxis(transform.present((*image.shape[:2], *shape), size), -3, 0)
+    planes = labels, regressors, present, own.uniform, own.normal
+    given = ancestral.Given(*(x.reshape(x.size // labels.size, labels.size) for x in planes))
+    draw = functools.partial(ancestral.draw, own.parameters, own.gaussians)
+    labels, details = ancestral.of_level(model, draw, given, labels.shape, halved)
+    bands = jnp.moveaxis(details.reshape(present.shape), 0, -3)
+    image = transform.merge(image, bands, shape, model.config.pyramid, size)
+    return image, _inherited(labels, shape)
+
+
 def _inherited(labels: Array, shape: tuple[int, int]) -> Array:
     return labels.repeat(2, 1).repeat(2, 2)[:, : shape[0], : shape[1]]
-
-
-def _level(
-    model: Model, level: int, given: _Given, grid: tuple[int, ...], size: Array | None
-) -> tuple[Array, Array]:
-    """A level's labels, shaped like `grid`, and its details `[details, sites]`."""
-    by_site = jax.tree.map(jnp.transpose, given)
-    if not model.config.neighbours:
-
-        def chunk(some: _Given) -> tuple[None, tuple[Array, Array]]:
-            labels, details = _draw(model, level, jax.tree.map(jnp.transpose, some))
-            return None, (labels, details.T)
-
-        labels, details = chunks.map_items(chunk, (by_site,), likelihood.floats_per_site(model))[1]
-        return labels.reshape(grid), details.T
-
-    (count, height, width), (down, across), slope = grid, model.neighbours, model.neighbours.slope
-    rows, nowhere = jnp.arange(height)[None], math.prod(grid)
-
-    def index(rows: Array, columns: Array) -> Array:
-        """`[offsets, sites]`; off the grid, a site beyond the last."""
-        rows, columns = rows[:, None], columns[:, None]
-        site = (jnp.arange(count)[None, :, None] * height + rows) * width + columns
-        inside = (rows >= 0) & (columns >= 0) & (columns < width)
-        return lax.collapse(jnp.where(inside, site, nowhere), 1)
-
-    def wavefront(front: Array, drawn: tuple[Array, Array]) -> tuple[Array, Array]:
-        (labels, details), columns = drawn, front.astype(rows.dtype) - slope * rows
-        sites = index(rows, columns)[0]
-        earlier = index(rows + down[:, None], columns + across[:, None])
-        around = details.at[earlier].get(mode="fill", fill_value=0).swapaxes(1, 2)
-        here = jax.tree.map(lambda x: x.at[sites].get(mode="clip").T, by_site)
-        here = here._replace(context=jnp.concatenate([here.context, lax.collapse(around, 0, 2)]))
-        new_labels, new_details = _draw(model, level, here)
-        return (
-            labels.at[sites].set(new_labels, mode="drop"),
-            details.at[sites].set(new_details.T, mode="drop"),
-        )
-
-    start = jnp.zeros_like(given.parents[0]), jnp.zeros_like(by_site.normal)
-    tall, wide = (height, width) if size is None else size
-    labels, details = loops.fori_loop(wide + slope * (tall - 1), wavefront, start)
-    return labels.reshape(grid), details.T
-
-
-def _draw(model: Model, level: int, given: _Given) -> tuple[Array, Array]:
-    """The labels and details of sites whose whole context is known."""
-    parameters = at_level(likelihood.parameters(model), level)
-    table, uniform = parameters.tables, iter(given.uniform)
-    context = likelihood.clipped(parameters, given.context)
-    outputs = likelihood.gate_outputs(parameters, context, given.present)
-    labels = chosen = _choose(
-        table.transitions, outputs and outputs.labels, given.parents[0], next(uniform)
-    )
-    if table.mixing is not None:
-        chosen = _choose(table.mixing, outputs and outputs.components, labels, next(uniform))
-    log_std = jnp.zeros_like(given.normal)
-    if outputs is not None:
-        log_std += jnp.take_along_axis(outputs.stds, chosen[None], axis=0)
-        log_std += repeat_to(outputs.details, len(log_std), 0)
-    if table.scale_weights is not None:
-        rungs = jnp.array(log_scales(table.scale_weights.shape[-1]), model.dtype)
-        log_std += rungs[_choose(table.scale_weights, None, chosen, next(uniform))][None]
-    gaussians, noise = at_level(model.emissions, level), given.normal * jnp.exp(log_std)
-    details = regression.sample(gaussians, chosen, context, noise, given.present)
-    return labels, details if outputs is None or outputs.means is None else details + outputs.means
-
-
-def _choose(table: Array, log_odds: Array | None, rows: Array, uniform: Array) -> Array:
-    """Draw from each site's row of a table, by inverting the distribution function."""
-    if log_odds is None:
-        cumulative = jnp.cumsum(table, -1)[rows]
-    else:
-        cumulative = jnp.cumsum(table[rows] * gates.tilt(table, log_odds).weight.T, -1)
-    return (cumulative < uniform[:, None] * cumulative[:, -1:]).sum(-1, jnp.int32)

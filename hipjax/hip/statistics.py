@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from hipjax._core.numerics import contract, divide, repeat_to
+from hipjax._core.numerics import contract, divide, indicator, repeat_to
 from hipjax._core.printing import concise
 from hipjax.data.batch import Planes
 from hipjax.hip import gates, likelihood, regression
@@ -63,10 +63,9 @@ def of_analysis(
 ) -> tuple[Statistics, Array]:
     """The statistics, and each level's share of the log-likelihood, by which growth is judged."""
 
-    def chunk(
-        parameters: Tiers[LevelParameters], sites: Tiers[Sites], weights: Array
-    ) -> tuple[tuple, None]:
-        potentials, factors = likelihood.factors(parameters, sites)
+    def chunk(levels: LevelParameters, sites: Tiers[Sites], weights: Array) -> tuple[tuple, None]:
+        potentials, factors, sites = likelihood.factors(levels, sites)
+        parameters = tiers.split(levels)
         ups = recursions.upward(potentials, transitions(parameters))
         downs = recursions.downward(ups, transitions(parameters), weights)
         informed = tiers.ascend(_informed, jnp.logical_or, sites)
@@ -83,8 +82,10 @@ def of_analysis(
         return repeat_to(moments, model.config.groups, 1), repeat_to(sites, BANDS, 1), *rest
 
     size = model.emissions.coefficients.shape[-1]
-    floats_per_site = max(likelihood.floats_per_site(model), size * size // 3)
-    parameters = tiers.split(likelihood.parameters(model))
+    floats_per_site = (
+        max(likelihood.floats_per_site(model), size * size // 3) + 4 * model.transitions.shape[-1]
+    )
+    parameters = likelihood.parameters(model)
     (sums, shares), _ = map_trees(chunk, parameters, model, analysis, floats_per_site)
     moments, sites, counts, expected = tiers.join_sums(tiers.each(in_groups, sums))
 
@@ -130,18 +131,32 @@ def _level(
         counts = contract("skn,kn->ks", factors.scales, _masked(posterior, has_details))
         scales = counts, _row_totals(table.scale_weights, counts)
 
-    weights = posterior[:, None]
-    if sites.present is not None:
-        weights = jnp.where(sites.present[None], weights, 0)
-    if factors.precision is None:
-        moments = regression.moments(factors.x, weights)
-        occupancy = moments[..., 0, 0]
-    else:
-        groups = max(weights.shape[1], factors.precision.shape[1])
-        moments = regression.moments(factors.x, repeat_to(weights, groups, 1) * factors.precision)
-        occupancy = weights.sum(-1)
+    moments, occupancy = _moments(factors, posterior, sites.present)
     observed, expected = (Tables(*x) for x in zip(labels, mixing, scales, strict=True))
     return moments, occupancy, observed, expected
+
+
+def _moments(factors: Factors, posterior: Array, present: Array | None) -> tuple[Array, Array]:
+    """`moments` and `sites` of one level, for as few groups of details as differ."""
+
+    def given(counted: Array | None) -> tuple[Array, Array]:
+        weights = posterior[:, None] if counted is None else posterior[:, None] * counted[None]
+        if factors.precision is None:
+            moments = regression.moments(factors.x, weights)
+            return moments, moments[..., 0, 0]
+        groups = max(weights.shape[1], factors.precision.shape[1])
+        scaled = repeat_to(weights, groups, 1) * factors.precision
+        return regression.moments(factors.x, scaled), weights.sum(-1)
+
+    def shared(counted: Array) -> tuple[Array, Array]:
+        return jax.tree.map(lambda x: repeat_to(x, BANDS, 1), given(counted[:1]))
+
+    counted = None if present is None else indicator(present, posterior.dtype)
+    is_gated = factors.precision is not None and factors.precision.shape[1] > 1
+    if counted is None or len(counted) == 1 or is_gated:
+        return given(counted)
+    # The bands differ only on an odd edge, which most chunks lack.
+    return lax.cond(abs(counted[1:] - counted[:-1]).sum() > 0, given, shared, counted)
 
 
 def _choice(

@@ -4,16 +4,20 @@ A `scan` or `vmap` over levels needs equal shapes, so each level of the stack is
 finest of them by repeating its sites. Widening all levels to the leaves would cost several times
 the real work. So the finest levels, which hold nearly all sites, are peeled off and go through the
 same functions at their own size.
+
+A function that is slow to compile runs on slots instead: the peeled levels are cut into pieces as
+wide as the last of them, and one `vmap` serves all. That wastes up to a tenth of the work.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import PyTree
 
 from hipjax._core import loops
@@ -45,16 +49,58 @@ def split[Level](parameters: Level) -> Tiers[Level]:
     return jax.tree.map(lambda tier: jax.tree.map(lambda x: x[tier], parameters), numbers)
 
 
-def stack(levels: Sequence[Array]) -> Tiers[Array]:
-    """From `[..., sites]` on each level."""
-    trees = levels[-1].shape[-1]
-    return group(levels, lambda xs: jnp.stack([_widen(x, 4**n, trees) for n, x in enumerate(xs)]))
+def stack[Level](levels: Sequence[Level]) -> Tiers[Level]:
+    """From leaves `[..., sites]` on each level."""
+
+    def widened(*xs: Array) -> Array:
+        return jnp.stack([_widen(x, 4**n, xs[-1].shape[-1]) for n, x in enumerate(xs)])
+
+    return group(levels, lambda rest: jax.tree.map(widened, *rest))
 
 
 def unstack(tiers: Tiers[Array]) -> list[Array]:
     """Undo `stack`."""
     stacked = () if tiers.stacked is None else tiers.stacked
     return tiers.peeled + [_narrow(x, 4**n, count_trees(tiers)) for n, x in enumerate(stacked)]
+
+
+def slots(levels: int) -> list[tuple[int, np.ndarray]]:
+    """Each slot's level, and the numbers of the positions within a tree that it holds."""
+    counts = [side**2 for side in layout.sides(levels)]
+    width = counts[min(MOST_PEELED, levels) - 1]
+    return [
+        (level, piece)
+        for level, count in enumerate(counts)
+        for piece in np.arange(count).repeat(max(width // count, 1)).reshape(-1, width)
+    ]
+
+
+def to_slots[Level](parameters: Level) -> Tiers[Level]:
+    """From leaves `[levels, ...]`. All slots are stacked, and only `each` takes such tiers."""
+
+    def repeated(x: Array) -> Array:
+        counts = np.bincount([level for level, _ in slots(len(x))])[: MOST_PEELED - 1].tolist()
+        copies = (lax.broadcast(x[level], (count,)) for level, count in enumerate(counts))
+        return jnp.concatenate([*copies, x[len(counts) :]])
+
+    return Tiers([], jax.tree.map(repeated, parameters))
+
+
+def from_slots[Level](tiers: Tiers[Level], levels: int) -> Tiers[Level]:
+    """Tiers of `[..., sites]` as `stack` gives them, if they are slots."""
+    if tiers.peeled:
+        return tiers
+    numbers, pieces = zip(*slots(levels), strict=True)
+
+    def of_level(level: int, x: Array) -> Array:
+        first, own = numbers.index(level), len(pieces[0])
+        sites = lax.collapse(jnp.moveaxis(x[first : first + numbers.count(level)], 0, -2), -2)
+        return _narrow(sites, own // len(set(pieces[first])), x.shape[-1] // own)
+
+    each_level = [
+        jax.tree.map(functools.partial(of_level, n), tiers.stacked) for n in range(levels)
+    ]
+    return stack(each_level)
 
 
 def each[Result](function: Callable[..., Result], *tiers: Tiers) -> Tiers[Result]:

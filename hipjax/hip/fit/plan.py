@@ -33,8 +33,6 @@ _STORED_PLANS: dict[tuple[str, ...], list[Phase]] = {
 }
 """The default plans that a checkpoint of format 1 may be in the middle of."""
 
-_STORED_GATES = 48, 32
-
 
 def fit(
     key: Array,
@@ -145,8 +143,7 @@ def _describes(config: Config, stored: Config) -> bool:
     is_open = {name for name, x in vars(config).items() if x is None and name != "gates"}
     is_open |= {"grow"} if config.grow == "auto" else set()
     if _lacks_extras(stored):
-        changed = [*WITHOUT_EXTRAS, *["gates"] * (stored.gates == _STORED_GATES)]
-        is_open |= {name for name in changed if getattr(config, name) == getattr(Config(), name)}
+        is_open |= {x for x in WITHOUT_EXTRAS if getattr(config, x) == getattr(Config(), x)}
     asked = {name: x for name, x in vars(config).items() if name not in is_open}
     return dataclasses.replace(stored, **asked) == stored
 

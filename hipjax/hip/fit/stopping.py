@@ -31,7 +31,7 @@ from hipjax.train import descent
 from hipjax.train.loop import StepContext
 from hipjax.train.phases import Counted
 
-UPDATES_PER_SIDE, MOST_UPDATES = 7, {True: 500, False: 1000}
+UPDATES_PER_SIDE, MOST_UPDATES = 7, {True: 500, False: 2000}
 """A phase's updates by default: so many for each unit of the root of the data's pixels, up to a
 limit for each step. That is lower with shifts, which large data has less need of."""
 

@@ -32,8 +32,8 @@ times the scatter of those."""
 FEWEST_TREES, MOST_LEVELS = 128, 4
 """Without position. A deeper level has too few sites in a pool to learn from."""
 
-PLENTY = 2**24
-"""With fewer pixels than this, a gated model gets fewer components, as their sixth root."""
+MEGAPIXEL, MOST_GROWTH = 2**20, 2.0
+"""Beyond a megapixel, a gated model's components grow as the pixels' sixth root, up to a limit."""
 
 
 class Survey(NamedTuple):
@@ -85,8 +85,10 @@ def settled(
     else:  # A texture needs some trees each way, and enough of them in all.
         levels = int(min(side - 1, math.log(pixels / FEWEST_TREES, 4), MOST_LEVELS))
     if not is_sized:
-        most = max(config.gaussian_counts) * min(pixels / PLENTY, 1) ** (1 / 6)
-        config = dataclasses.replace(config, components=4 * max(round(most / 4), 1))
+        most = max(config.gaussian_counts) * np.clip(
+            (pixels / MEGAPIXEL) ** (1 / 6), 1, MOST_GROWTH
+        )
+        config = dataclasses.replace(config, components=4 * round(most / 4))
     levels = config.levels or max(levels, 1)
     return dataclasses.replace(config, levels=levels, position=position, blocks=blocks)
 
@@ -100,10 +102,9 @@ def is_aligned(found: Survey) -> bool:
 
 
 def has_blocks(found: Survey) -> bool:
-    _, *inside, _, border = found.steps / np.maximum(found.pairs, 1)
-    return bool(
-        border - np.mean(inside) > max(LEAST_STEP * border, CHANCE * np.std(inside, ddof=1))
-    )
+    means = np.asarray(found.steps) / np.maximum(found.pairs, 1)
+    inside, border = means[1:-2], means[-1]
+    return bool(border - inside.mean() > max(LEAST_STEP * border, CHANCE * inside.std(ddof=1)))
 
 
 def survey(units: tuple[Array, Array], planes: Planes) -> Survey:

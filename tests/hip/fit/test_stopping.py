@@ -1,10 +1,12 @@
 """The default plan: what it chooses, what it trains on, and what it learns."""
 
 import dataclasses
+import io
 
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 from skimage import data
 
 import hipjax as hj
@@ -20,10 +22,6 @@ from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
 CONFIG = small(grow=None)
 HEADERS = 55  # The bytes of a one-part stream beside its payload.
 BRICKS = data.brick()[:192, :192].reshape(96, 2, 96, 2).mean((1, 3)).astype(np.uint8)
-RESONATES = pytest.mark.xfail(
-    reason="The regression of a pure wave's details on their neighbours is unstable.",
-    raises=AssertionError,
-)
 
 
 def training_set(key, images):
@@ -118,6 +116,26 @@ def test_depth_and_position_suit_the_images(key, rng, make, levels, position):
     assert (config.levels, config.position) == (levels, position)
 
 
+def as_jpeg(image):
+    Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=75)
+    return np.array(Image.open(file))
+
+
+@pytest.mark.parametrize(
+    ("make", "blocks"),
+    [
+        (as_jpeg, True),
+        (lambda x: x, False),
+        (lambda x: as_jpeg(x)[3:, 3:], False),
+        (np.sign, False),
+    ],
+    ids=["jpeg", "lossless", "off the grid", "flat"],
+)
+def test_blocks_are_used_for_images_on_the_grid_of_jpeg(key, make, blocks):
+    total = training_set(key, [make(data.gravel())]).total
+    assert survey.settled(hj.Config(), total, start.units(total, None)).blocks == blocks
+
+
 def test_one_small_image_trains_the_gates_and_beats_the_paper(key, fitted, config):
     model, history = fitted
     paper, _ = hj.fit(key, [BRICKS[:64]], config)
@@ -175,9 +193,7 @@ def test_its_streams_are_as_short_as_its_density_says(key, fitted):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-@pytest.mark.parametrize(
-    "name", ["grass", "brick", pytest.param("stripes", marks=RESONATES), "binary"]
-)
+@pytest.mark.parametrize("name", ["grass", "brick", "stripes", "binary"])
 def test_large_samples_have_the_textures_contrast(key, rng, name):
     y, x = np.indices((192, 192))
     made = {
