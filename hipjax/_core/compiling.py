@@ -23,17 +23,21 @@ class Static[Tree]:
 
 
 def program[Tree](
-    *static: int, donate: int | None = None
+    *static: int, donate: int | None = None, brief: Callable[..., bool] | None = None
 ) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
     """`jax.jit` whose compilations are held in a bounded cache, and which takes sharded arrays.
 
-    `static` has the places of static arguments, which must come by position.
+    `static` has the places of static arguments, which must come by position. `brief` says of the
+    arguments whether the call does so little that optimising its code would not pay.
     """
 
     def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
-        def jitted(donated: int | None) -> Callable[..., Tree]:
+        def jitted(donated: int | None, is_brief: bool) -> Callable[..., Tree]:
             return jax.jit(
-                devices.automatic(function), static_argnums=static, donate_argnums=donated
+                devices.automatic(function),
+                static_argnums=static,
+                donate_argnums=donated,
+                compiler_options={"xla_backend_optimization_level": 0} if is_brief else None,
             )
 
         @functools.wraps(function)
@@ -44,8 +48,11 @@ def program[Tree](
             fits = donate is not None and is_tracer(arguments[donate]) == any(
                 map(is_tracer, leaves)
             )
-            signature = (structure, fits, *arrays, *(arguments[n] for n in static))
-            make = functools.partial(jitted, donate if fits else None)
+            # Only the outermost `jit` may have compiler options.
+            is_brief = brief is not None and brief(*arguments, **keywords)
+            is_brief = is_brief and jax.default_backend() == "cpu" and not is_traced(leaves)
+            signature = (structure, fits, is_brief, *arrays, *(arguments[n] for n in static))
+            make = functools.partial(jitted, donate if fits else None, is_brief)
             return programs.run(function, signature, make, arguments, keywords)
 
         return call

@@ -233,6 +233,12 @@ def log_scales(count: int) -> list[float]:
     return [SCALE_STEP * (rung - (count - 1) / 2) for rung in range(count)]
 
 
+def is_small(*arguments: object) -> bool:
+    """Whether the models among these have so few regressors that solving for them takes no time."""
+    models = (x for x in arguments if isinstance(x, Model))
+    return all(model.emissions.coefficients.shape[-1] <= 128 for model in models)
+
+
 def at_level[Tree](tree: Tree, level: int) -> Tree:
     return jax.tree.map(lambda x: x[level], tree)
 

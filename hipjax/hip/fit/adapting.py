@@ -14,7 +14,7 @@ from hipjax.hip.fit import branches
 from hipjax.hip.fit.pools import Pool
 from hipjax.hip.forest import Sites
 from hipjax.hip.maximising import update_coarsest
-from hipjax.hip.model import Bounds, Model
+from hipjax.hip.model import Bounds, Model, is_small
 from hipjax.pyramid import BANDS
 
 RIDGES = (0.0, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
@@ -58,7 +58,7 @@ def bounds_of(model: Model, trees: Analysis, batches: Sites) -> Bounds:
     return Bounds(context, jnp.stack(ends))
 
 
-@program()
+@program(brief=is_small)
 def _trial(
     model: Model, trees: Analysis, share: float, batches: Sites, ridge: float, noise: Array
 ) -> tuple[Model, Array]:

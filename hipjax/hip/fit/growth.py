@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from hipjax._core.compiling import program
-from hipjax.hip.model import Model, Tables, label_mask, tables, with_tables
+from hipjax.hip.model import Model, Tables, is_small, label_mask, tables, with_tables
 from hipjax.hip.statistics import Statistics
 
 
-@program()
+@program(brief=is_small)
 def split(key: Array, model: Model, stats: Statistics, chosen: Array) -> Model:
     """Double the Gaussians of the `chosen` levels, the most used first if there is no room for all.
 

@@ -29,6 +29,7 @@ from hipjax.hip.model import (
     Model,
     Prior,
     blank,
+    is_small,
     label_mask,
     log_scales,
     tables,
@@ -126,7 +127,7 @@ def _units(mean: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array]
     return offset, jnp.where(is_constant, jnp.where(offset == 0, 1, jnp.abs(offset)), std)
 
 
-@program(3)
+@program(3, brief=is_small)
 def init_from_stats(key: Array, model: Model, stats: Statistics, from_one: bool) -> Model:
     """The starting model, given a blank one and its statistics; `from_one` Gaussian, to be grown.
 
@@ -142,7 +143,7 @@ def init_from_stats(key: Array, model: Model, stats: Statistics, from_one: bool)
     return _initial(key, model, by_band, sites, stats.coarsest, stats.values)
 
 
-@program()
+@program(brief=is_small)
 def init_from_branches(
     key: Array, model: Model, trees: Analysis, batches: Sites, values: float
 ) -> Model:

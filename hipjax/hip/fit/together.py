@@ -18,7 +18,7 @@ from hipjax.data.tiling import Tiles
 from hipjax.hip import em, statistics
 from hipjax.hip.config import Config
 from hipjax.hip.fit import start
-from hipjax.hip.model import Model
+from hipjax.hip.model import Model, is_small
 from hipjax.hip.statistics import Statistics
 from hipjax.train.loop import train
 from hipjax.train.phases import EM, Problem
@@ -73,7 +73,7 @@ def _statistics(models: Model, tiles: Tiles) -> Statistics:
     return lax.map(one, (models, tiles))
 
 
-@program()
+@program(brief=is_small)
 def _initial(key: Array, blanks: Model, stats: Statistics) -> Model:
     return lax.map(lambda pair: start.init_from_stats(key, *pair, False), (blanks, stats))
 
