@@ -1,9 +1,12 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import hipjax as hj
-from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model
+from tests import reference
+from tests.helpers import SPLIT, TIED, assert_close, assert_finite, random_model, slow
 
 
 @pytest.mark.parametrize(
@@ -61,6 +64,21 @@ def test_temperature_scales_the_noise(key):
     assert_close(cold, hj.sample(jax.random.key(1), model, (8, 8), temperature=0))
     with pytest.raises(ValueError, match="temperature: expected"):
         hj.sample(key, model, (8, 8), temperature=-1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"neighbours": 10, "blocks": True}, slow({"neighbours": 1}), slow({"position": True})],
+    ids=["slanting", "along rows", "at once"],
+)
+def test_at_temperature_zero_each_site_of_a_deep_model_is_its_mean(key, options):
+    model = random_model(hj.Config.paper(levels=5, labels=1, **options))
+    draw = functools.partial(hj.sample, model=model, shape=(70, 45), temperature=0)
+    for image in (draw(key), jax.jit(draw)(key)):
+        for level, (f, g) in enumerate(reference.features(model, image)[0]):
+            weights, mean, _ = reference.gaussian(*(x[level, 0] for x in model.emissions))
+            whole = ~np.isnan(g).any(-1)
+            assert_close(g[whole], f[whole] @ weights.T + mean, 1e-4)
 
 
 def test_details_under_a_coarse_image_follow_the_conditional_density(key):
