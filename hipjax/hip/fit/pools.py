@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hipjax._core import devices
+from hipjax._core import devices, threads
 from hipjax._core.compiling import program
 from hipjax._core.numerics import power_of_two
 from hipjax.data import reservoir
@@ -82,11 +82,8 @@ def draw(
     view = _View(hold_out or HoldOut(), shifts > 0, symmetries or Symmetries())
     host, hosts = devices.hosts(images.mesh)
     # Images are numbered as if the hosts had taken turns with one list.
-    parts = (
-        _trees(model, numbers * hosts + host, tiles, seed, view)
-        for numbers, tiles in images
-        for seed in seeds
-    )
+    batches = ((numbers * hosts + host, tiles, seed) for numbers, tiles in images for seed in seeds)
+    parts = threads.each(lambda batch: _trees(model, *batch, view), batches, images.mesh)
     # Where trees are drawn from the pool by weight, empty ones cost nothing and save a compilation.
     (trees, *marks), seen = reservoir.draw(parts, capacity, images.mesh, hold_out is not None)
     if not seen:
