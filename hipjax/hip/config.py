@@ -73,7 +73,7 @@ class Config:
         context: maps that window, `[side, side, channels]` in standardised units, to regressors.
         neighbours: how many earlier sites of the same level add their details to the context.
         gates: hidden widths of the network by which the context adjusts transitions, mixture
-            weights and stds; None for no gates.
+            weights and stds; None for no gates. "auto" is `(48, 32)`, or with position `(64, 48)`.
         gated_means: whether that network also moves the means.
         position: whether a site's place in the image is part of its context, for aligned objects.
         blocks: whether a site's place in its block of 4 x 4 sites is part of its context, for
@@ -98,7 +98,7 @@ class Config:
     radius: int = 1
     context: Context = neighbourhood
     neighbours: int | None = None
-    gates: tuple[int, ...] | None = (48, 32)
+    gates: tuple[int, ...] | Literal["auto"] | None = "auto"
     gated_means: bool = True
     position: bool | None = None
     blocks: bool | None = None
@@ -113,7 +113,7 @@ class Config:
         canonical: dict[str, Any] = {
             name: _whole(name, getattr(self, name))
             for name in _RANGES
-            if name in ("radius", "coarsest_neighbours") or getattr(self, name) is not None
+            if name in ("radius", "coarsest_neighbours") or not _is_open(name, getattr(self, name))
         }
         if isinstance(labels := canonical.get("labels"), tuple):
             canonical.setdefault("levels", _whole("levels", len(labels)))
@@ -162,12 +162,20 @@ class Config:
         unset = {name: value for name, value in suited.items() if getattr(self, name) is None}
         if self.grow == "auto":
             unset["grow"] = "mdl" if self.gates is None else None
+        if self.gates == "auto":  # Where an object lies is much to learn.
+            unset["gates"] = (64, 48) if self.position else (48, 32)
         return dataclasses.replace(self, channels=channels, **unset)
 
     @property
     def depth(self) -> int:
         """The number of levels, also where that has been left open."""
         return self.levels or USUAL_LEVELS
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Those of the gates' hidden layers."""
+        gates: Any = self.resolved(self.channels).gates
+        return gates or ()
 
     @property
     def waves(self) -> int:
@@ -199,6 +207,10 @@ class Config:
         """The most Gaussians that each level can use."""
         components = self.resolved(self.channels).components
         return (components,) * self.depth if components else self.label_counts
+
+
+def _is_open(name: str, value: Any) -> bool:
+    return value is None or (name == "gates" and isinstance(value, str) and value == "auto")
 
 
 def _whole(name: str, value: Any) -> Any:

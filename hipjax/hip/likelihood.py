@@ -204,9 +204,7 @@ def _spare(table: Array) -> Array:
 def floats_per_site(model: Model) -> int:
     """The size of the largest array that `factors` makes, and of the gates' layers."""
     _, gaussians, details, size = model.emissions.coefficients.shape
-    return max(gaussians * details, size, model.transitions.shape[-1]) + sum(
-        model.config.gates or ()
-    )
+    return max(gaussians * details, size, model.transitions.shape[-1]) + sum(model.config.widths)
 
 
 def coarsest_sites(model: Model, analysis: Analysis) -> tuple[Array, Array]:

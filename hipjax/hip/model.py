@@ -148,7 +148,7 @@ def blank(config: Config, offset: Array, scale: Array) -> Model:
         whitening = identity(regressors - brightness)
         means = details if config.gated_means else None
         own_gates = gates.closed(
-            whitening, brightness, config.gates, labels, config.components, config.groups, means
+            whitening, brightness, config.widths, labels, config.components, config.groups, means
         )
     ends = jnp.array([[-_WIDE], [_WIDE]], dtype)
     bounds = Bounds(jnp.tile(ends, (levels, 1, regressors)), jnp.tile(ends, (1, channels)))

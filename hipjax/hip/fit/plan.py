@@ -142,6 +142,7 @@ def _describes(config: Config, stored: Config) -> bool:
     """Whether `fit` could have made `stored` of `config`, now or under the defaults of format 1."""
     is_open = {name for name, x in vars(config).items() if x is None and name != "gates"}
     is_open |= {"grow"} if config.grow == "auto" else set()
+    is_open |= {"gates"} if config.gates == "auto" and stored.gates is not None else set()
     if _lacks_extras(stored):
         is_open |= {x for x in WITHOUT_EXTRAS if getattr(config, x) == getattr(Config(), x)}
     asked = {name: x for name, x in vars(config).items() if name not in is_open}

@@ -36,8 +36,8 @@ SUBSAMPLE = 2**20
 POOL, STREAM_POOL = 2**23, 2**21
 """Values in the sample from which one step draws mini-batches; fewer where memory must not grow."""
 
-USES = 8
-"""How many branches a pool's tree gives before the pool is renewed, which reads all the data."""
+RENEWAL = 2**18
+"""After so many grey branches, whose leaves would cover a pool twice, it is drawn again."""
 
 MOST_SHIFTS = 64
 """Under how many shifts of the pyramid one pool may see an image."""
@@ -92,7 +92,7 @@ class Likelihood(Problem):
         capacity, side = self.trees_in(POOL), 2**self._model.config.depth
         trees = self.subsample().count / self.subsample().share
         passes = min(math.ceil(capacity / trees), MOST_SHIFTS, side**2) if shifts else 0
-        name = passes, used // (USES * capacity) if shifts or trees > capacity else 0
+        name = passes, used * self._model.channels // RENEWAL if shifts or trees > capacity else 0
         if name not in self._latest:
             self._latest.clear()
             # An eighth is held out, but no more than about two megapixels.
