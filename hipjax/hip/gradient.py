@@ -17,13 +17,17 @@ from hipjax.data import engine
 from hipjax.data.batch import Planes, flatten
 from hipjax.data.inputs import Field, ImagesLike, prepare
 from hipjax.data.tiling import Tiles
-from hipjax.hip import gates
+from hipjax.hip import gates, likelihood
 from hipjax.hip.analysis import Analysis, halo_of
+from hipjax.hip.forest import Sites, map_trees
 from hipjax.hip.free import Free, constrain, unconstrain
 from hipjax.hip.inference import analysed, log_prob_of
+from hipjax.hip.likelihood import LevelParameters
 from hipjax.hip.maximising import log_prior
 from hipjax.hip.model import Model, check_model
 from hipjax.train import descent
+from hipjax.tree import recursions, tiers
+from hipjax.tree.tiers import Tiers
 
 LEARNING_RATE = 1e-2
 
@@ -122,10 +126,27 @@ def _sums(model: Model, planes: Planes) -> tuple[Array, Array]:
 
 
 def _with_gradient(free: Free, planes: Planes) -> PyTree:
-    def sums(parameters: PyTree) -> tuple[Array, Array]:
-        return _sums(constrain(Free(parameters, free.fixed)), planes)
+    """Each chunk is differentiated as it is scored. A backward pass would score it again."""
+    model, analysis = analysed(constrain(free), planes)
 
-    return jax.value_and_grad(sums, has_aux=True)(free.parameters)
+    def prepared(parameters: PyTree) -> tuple[LevelParameters, Array]:
+        own = widened(constrain(Free(parameters, free.fixed)), model.dtype)
+        roots = likelihood.root_terms(own, analysis).sum((1, 2))
+        return likelihood.parameters(own), (analysis.weights * roots).sum()
+
+    def nats(levels: LevelParameters, sites: Tiers[Sites], weights: Array) -> Array:
+        potentials = likelihood.factors(levels, sites)[0]
+        transitions = likelihood.transitions(tiers.split(levels))
+        return (weights * recursions.log_partition(potentials, transitions)).sum()
+
+    def chunk(*arguments: PyTree) -> tuple[PyTree, None]:
+        return jax.value_and_grad(nats)(*arguments), None
+
+    (levels, roots), pull_back = jax.vjp(prepared, free.parameters)
+    floats_per_site = likelihood.floats_per_site(model)
+    (details, slopes), _ = map_trees(chunk, levels, model, analysis, floats_per_site)
+    values = (analysis.weights * analysis.values.sum((1, 2))).sum()
+    return (details + roots, values), *pull_back((slopes, jnp.ones_like(roots)))
 
 
 @program()

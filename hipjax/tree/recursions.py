@@ -46,6 +46,8 @@ class Downward(NamedTuple):
 def upward_step(
     below: Array | None, log_potential: Array, transition: Array
 ) -> tuple[Array, Upward]:
+    # Under a derivative, XLA would otherwise work the potentials out inside a slow reduction.
+    log_potential = lax.optimization_barrier(log_potential)
     # The result does not depend on the scales, so no gradient needs to pass through them.
     log_scale = _largest(log_potential)
     # XLA may compute the potentials twice and round them differently. Beyond 1e8 nats that would

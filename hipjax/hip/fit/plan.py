@@ -135,7 +135,7 @@ def _usual_phases(config: Config, history: History) -> list[Phase]:
         return _STORED_PLANS[history.plan]
     if config.position:
         return [*growth, EarlyStopping(shifts=False, steps=30)]
-    return [*growth, EarlyStopping(), EarlyStopping(shifts=False, steps=18, rate=4e-3)]
+    return [*growth, EarlyStopping(), EarlyStopping(shifts=False, steps=18, rate=8e-3)]
 
 
 def _describes(config: Config, stored: Config) -> bool:

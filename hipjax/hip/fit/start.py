@@ -100,7 +100,7 @@ def units(
     return _units(mean := _mean(first), total(deviations, mean))
 
 
-blank_model = program()(blank)
+blank_model = program(brief=is_small)(blank)
 
 
 def deviations(centre: Array, planes: Planes) -> tuple[Array, Array, Array]:

@@ -3,12 +3,10 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
@@ -22,18 +20,20 @@ from hipjax.hip.analysis import Analysis
 from hipjax.hip.fit import branches, pools
 from hipjax.hip.fit.adapting import adapted
 from hipjax.hip.fit.branches import BATCH, BATCHES
+from hipjax.hip.fit.optimiser import Schedule, by_level, by_levels
 from hipjax.hip.fit.problem import Likelihood
 from hipjax.hip.forest import Sites
 from hipjax.hip.free import Free, constrain, unconstrain
 from hipjax.hip.maximising import log_prior
-from hipjax.hip.model import Model
+from hipjax.hip.model import Model, is_small
 from hipjax.train import descent
 from hipjax.train.loop import StepContext
 from hipjax.train.phases import Counted
 
-UPDATES_PER_SIDE, MOST_UPDATES = 7, {True: 500, False: 2000}
+UPDATES_PER_SIDE, MOST_UPDATES = 7, {True: 250, False: 450}
 """A phase's updates by default: so many for each unit of the root of the data's pixels, up to a
-limit for each step. That is lower with shifts, which large data has less need of."""
+limit for each step. That is lower with shifts, which large data has less need of, and twice as high
+with position, of which there is much to learn."""
 
 COPIES = 1.5
 """By how much each symmetry multiplies the data, in effect."""
@@ -51,7 +51,7 @@ MOST_LOSS = 5e-3
 
 @dataclasses.dataclass(frozen=True)
 class EarlyStopping(Counted):
-    """Adam on mini-batches that give every level its share of sites, checked on held-out pixels.
+    """SOAP on mini-batches that give every level its share of sites, checked on held-out pixels.
 
     After each step, a level whose held-out score has fallen goes back to its last good parameters,
     halves its learning rate and quadruples its weight decay. In the last quarter of the steps, the
@@ -101,7 +101,7 @@ class EarlyStopping(Counted):
         for _ in range(runs):
             data = draw(pools.TEACHING if is_checked else None), problem.values
             arrays = moving, kept.fixed, state, data, BATCHES, schedule
-            moved = descent.descend(_loss, (mesh,), _optimiser, mesh, *arrays)
+            moved = descent.descend(_loss, (mesh,), by_levels, mesh, *arrays)
             moving, state, *own = devices.plain(mesh, moved)
             reports.append(own)
         leaves, structure = jax.tree.flatten(moving)
@@ -126,20 +126,12 @@ class EarlyStopping(Counted):
         """With the first rates; and how many runs of `BATCHES` updates a step makes."""
         copies = COPIES ** sum(problem.symmetries) if self.shifts else 1
         side, levels = (copies * problem.values / model.channels) ** 0.5, model.config.depth
-        usual = min(UPDATES_PER_SIDE * side / self.steps, MOST_UPDATES[self.shifts])
+        most = MOST_UPDATES[self.shifts] * (2 if model.config.position else 1)
+        usual = min(UPDATES_PER_SIDE * side / self.steps, most)
         runs = ceil_div(self.updates or math.ceil(usual), BATCHES)
         decays = (DECAY / side * 2 ** np.arange(levels)).astype(model.dtype)
         rates = np.full(levels, self.rate, model.dtype)
         return Schedule(self.steps * runs * BATCHES, rates, decays, 3 / (runs * BATCHES)), runs
-
-
-class Schedule(NamedTuple):
-    """The phase's length, each level's rate and decay, and an update's weight in the average."""
-
-    updates: int
-    rates: np.ndarray
-    decays: np.ndarray
-    averaging: float
 
 
 def _resumed(
@@ -148,7 +140,7 @@ def _resumed(
     """The last good parameters, those that are moving, the optimiser's state, and the rates."""
     free = unconstrain(model, ["coarsest"])
     if remembered is None:
-        state = descent.initial_state(_optimiser, free.parameters, schedule)
+        state = descent.initial_state(by_levels, free.parameters, schedule)
         return free, free.parameters, state, schedule.rates
     leaves, state, rates = remembered
     kept, moving = jax.tree.unflatten(jax.tree.structure((free, free.parameters)), leaves)
@@ -164,26 +156,6 @@ def _judged(
     )
     gain, error = gains.mean(1), gains.std(1) / gains.shape[1] ** 0.5
     return gain > -error / 2 - SLACK / 4.0 ** np.arange(1, len(gain) + 1), -gain.sum()
-
-
-def _optimiser(schedule: Schedule) -> optax.GradientTransformation:
-    """The last leaves of its state are the running average of the parameters."""
-
-    def rate(done: Array, progress: Array) -> Array:
-        return jnp.minimum((done + 1) / 30, 1) * (0.03 + descent.cosine(progress))
-
-    def update(steps: PyTree, mean: PyTree, parameters: PyTree) -> PyTree:
-        def decayed(step: Array, own: Array) -> Array:
-            return step - _by_level(schedule.decays, own) * own if own.ndim > 2 else step
-
-        gates = jax.tree.map(decayed, steps.get("gates"), parameters.get("gates"))
-        steps = steps | {"means": decayed(steps["means"], parameters["means"] * 0.25)}
-        steps = steps if gates is None else steps | {"gates": gates}
-        steps = jax.tree.map(lambda x: x * _by_level(schedule.rates, x), steps)
-        return steps, optax.incremental_update(parameters, mean, schedule.averaging)
-
-    adam = descent.adam(rate, schedule.updates, clip=1.0)
-    return optax.chain(adam, optax.GradientTransformation(lambda parameters: parameters, update))
 
 
 def _loss(
@@ -215,10 +187,6 @@ def _with_roots(model: Model, trees: Analysis, of_details: Array) -> Array:
     return (of_details * (values - roots) + nats) / values
 
 
-@program()
+@program(brief=is_small)
 def _chosen(levels: Array, new: PyTree, old: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, y: jnp.where(_by_level(levels, x), x, y), new, old)
-
-
-def _by_level(values: Array | np.ndarray, like: Array) -> Array | np.ndarray:
-    return values.reshape(-1, *[1] * (like.ndim - 1))
+    return jax.tree.map(lambda x, y: jnp.where(by_level(levels, x), x, y), new, old)
