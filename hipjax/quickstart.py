@@ -4,7 +4,6 @@ Run it with `python -m hipjax.quickstart [FIGURE]`.
 """
 
 import argparse
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -32,12 +31,7 @@ def main(path: Path) -> None:
     photographs = [getattr(data, name)()[::2, ::2] for name in TEXTURES]
 
     # The top three quarters of each photograph train one model.
-    def learn(photograph: np.ndarray) -> hj.Model:
-        return hj.fit(key, [photograph[:192]], progress=photograph is photographs[0])[0]
-
-    # The first fit compiles. The others then run side by side.
-    with ThreadPoolExecutor() as pool:
-        models = [learn(photographs[0]), *pool.map(learn, photographs[1:])]
+    models = [hj.fit(key, [photograph[:192]])[0] for photograph in photographs]
 
     # Bayes' rule, with equal priors, on patches of the rest.
     unseen = np.stack([patches(photograph[192:], 32) for photograph in photographs])

@@ -69,10 +69,13 @@ def _mean_squares(old: Array, mean: Array, grams: Sides, bases: Sides) -> Array:
     """
     if not jax.tree.leaves(grams):
         return old
-    rows, columns = (
-        old.sum(axis) if gram is None else abs(contract("lia,lij,lja->la", basis, gram, basis))
-        for axis, gram, basis in zip((2, 1), grams, bases, strict=True)
-    )
+
+    def sums(axis: int, gram: Array | None, basis: Array | None) -> Array:
+        if gram is None or basis is None:
+            return old.sum(axis)
+        return abs(contract("lia,lij,lja->la", basis, gram, basis))
+
+    rows, columns = map(sums, (2, 1), grams, bases, strict=True)
     shares = divide(columns, columns.sum(1, keepdims=True))
     return jnp.maximum(rows[:, :, None] * shares[:, None], mean * mean)
 
