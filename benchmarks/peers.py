@@ -30,7 +30,7 @@ def dynamax(trees, labels, channels=1):
     return calls
 
 
-def gmmx(trees, labels):
+def gmmx(trees, labels, _channels=1):
     mixture, fitter = GaussianMixtureModelJax.from_squeezed(*_start(trees, labels)), EMFitter()
     vectors = jnp.asarray(trees.reshape(-1, trees.shape[-1]))
 
@@ -43,8 +43,9 @@ def gmmx(trees, labels):
     calls = {}
     for task, method in {"log_prob": score, "em_step": step}.items():
         calls[task, "jit"] = _bind(method, mixture, vectors)
-        blocks = vectors.reshape(128, -1, vectors.shape[-1])
-        calls[task, "chunks"] = _bind(_chunked(method, None), mixture, blocks)
+        for size in (4, 16, 64):
+            blocks = vectors.reshape(len(trees) // size, -1, vectors.shape[-1])
+            calls[task, f"chunks of {size}"] = _bind(_chunked(method, None), mixture, blocks)
     return calls
 
 

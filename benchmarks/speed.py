@@ -76,7 +76,7 @@ def against_peers():
 
 
 def variants():
-    """Against the two fastest peers in chunks, on a quarter of the workload."""
+    """Against the three fastest peers in chunks, on a quarter of the workload."""
     from benchmarks import peers
 
     print("| model | peer | log_prob is faster by | em_step is faster by |\n|---|---|---|---|")
@@ -86,7 +86,7 @@ def variants():
         images = jnp.asarray(images, float)
         model = hj.init(jax.random.key(0), images, hj.Config.paper(5, labels))
         trees = np.random.default_rng(0).standard_normal((512, 341, 12 * channels), np.float32)
-        tasks, rivals = (hj.log_prob, hj.em_step), (peers.dynamax, peers.cirkit)
+        tasks, rivals = (hj.log_prob, hj.em_step), (peers.dynamax, peers.cirkit, peers.gmmx)
         calls = {f.__name__: functools.partial(f, model, images) for f in tasks}
         for peer in rivals:
             theirs = peer(trees, labels, channels).items()

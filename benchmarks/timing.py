@@ -26,7 +26,7 @@ def race(calls, rounds=5, least=0.25):
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            times[name].append(statistics.median(_turn(call, least)))
+            times[name].append(statistics.median(turn(call, least)))
     return first, {name: statistics.median(turns) for name, turns in times.items()}
 
 
@@ -35,15 +35,15 @@ def least_seconds(calls, budget):
     times, end = {name: [] for name in calls}, time.perf_counter() + budget
     while time.perf_counter() < end:
         for name, call in calls.items():
-            times[name] += _turn(call, 0.1)
+            times[name] += turn(call, 0.1)
     return {name: min(turns) for name, turns in times.items()}
 
 
-def _turn(call, least):
-    turn = [seconds(call)]
-    while sum(turn) < least:
-        turn.append(seconds(call))
-    return turn
+def turn(call, least):
+    times = [seconds(call)]
+    while sum(times) < least:
+        times.append(seconds(call))
+    return times
 
 
 def in_fresh_process(function, *arguments):
