@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 from jaxtyping import PyTree
 
 from hipjax.hip.gates import Head
@@ -57,12 +57,13 @@ def by_level(values: Array | np.ndarray, like: Array) -> Array | np.ndarray:
 
 
 def _matrices(parameters: PyTree) -> list[Array]:
-    """On each level: the regressions, each hidden layer with its bias, and all heads together.
+    """On each level: each hidden layer with its bias, and all heads together.
 
-    All other parameters are matrices of one entry, for which SOAP is Adam.
+    All other parameters are matrices of one entry, for which SOAP is Adam. That includes the
+    regressions: under SOAP, they let the samples of a nearly periodic image grow.
     """
     rest, gates = dict(parameters), parameters.get("gates")
-    found = [lax.collapse(rest.pop("means"), 1, 3)]
+    found: list[Array] = []
     if rest.pop("gates", None):
         heads = [x for _, x in sorted(gates.items()) if isinstance(x, Head)]
         found += map(jax.vmap(jnp.column_stack), gates["hidden"])
