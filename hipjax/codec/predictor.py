@@ -207,7 +207,7 @@ def checked_prior(prior: Model) -> Model:
     config = prior.config
     if config.pyramid != lifting.HAAR or config.context is not context.neighbourhood:
         raise ValueError("prior: the codec needs the default pyramid and context function")
-    if (size := max(prior.emissions.coefficients.shape[-1], 0, *config.widths)) > LONGEST:
+    if (size := max((prior.emissions.coefficients.shape[-1], *config.widths))) > LONGEST:
         raise ValueError(f"prior: the codec takes up to {LONGEST} regressors or units, got {size}")
     prior = jax.tree.map(lambda x: np.asarray(x, np.float32), prior)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(prior)) or not prior.scale.all():

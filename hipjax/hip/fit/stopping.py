@@ -51,7 +51,7 @@ MOST_LOSS = 5e-3
 
 @dataclasses.dataclass(frozen=True)
 class EarlyStopping(Counted):
-    """SOAP on mini-batches that give every level its share of sites, checked on held-out pixels.
+    """Ascent on mini-batches that give every level its share of sites, checked on held-out pixels.
 
     After each step, a level whose held-out score has fallen goes back to its last good parameters,
     halves its learning rate and quadruples its weight decay. In the last quarter of the steps, the
