@@ -5,6 +5,7 @@ from . import compose as compose
 from . import conditional as conditional
 from . import distribution as distribution
 from . import emissions as emissions
+from . import estimators as estimators
 from . import io as io
 from . import plot as plot
 from . import pyramid as pyramid

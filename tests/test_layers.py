@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ROWS = re.findall(
-    r"^\| \w+ \| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
+    r"^\| [\w ]+ \| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
 )
 DEPTH = {
     name: depth for depth, row in enumerate(ROWS) for name in re.findall(r"`([\w/]+?)/?`", row)

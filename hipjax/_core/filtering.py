@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hipjax._core.numerics import contract, to_float
+from hipjax._core.numerics import contract, divide, to_float
 
 BLOCK = 32
 """Pixels along an axis that one banded matrix blurs."""
@@ -31,3 +31,8 @@ def blur(images: Array, sigma: float, mode: Literal["clip", "fill"] = "clip") ->
         blocks = contract("ij,jb...->bi...", band.astype(lines.dtype), windows)
         images = jnp.moveaxis(lax.collapse(blocks, 0, 2)[: len(lines)], 0, -1)
     return images
+
+
+def weighted_blur(images: Array, weights: Array, sigma: float) -> Array:
+    """Normalised convolution. Nothing beyond the edge counts, so padding changes nothing."""
+    return divide(blur(images * weights, sigma, "fill"), blur(weights, sigma, "fill"))

@@ -1,38 +1,44 @@
 """Learning what is normal."""
 
-import functools
-from collections.abc import Callable
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
+from numpy.typing import ArrayLike
 
-from hipjax._core.compiling import program
-from hipjax._core.numerics import contract
-from hipjax.anomaly import cues
-from hipjax.anomaly.detector import Detector, combined, hats
-from hipjax.data import crops, tiling
-from hipjax.data.batch import flatten
-from hipjax.data.dequantising import dequantised
-from hipjax.data.inputs import Field, Images, ImagesLike, padded, prepare, prepare_training
+from hipjax.anomaly import scanning
+from hipjax.anomaly.detector import Detector
+from hipjax.anomaly.scanning import Scan, Usual
+from hipjax.data import duplicates, engine
+from hipjax.data.batch import Map, Planes
+from hipjax.data.inputs import Field, ImagesLike, prepare, prepare_training
+from hipjax.data.masks import holes
 from hipjax.data.noise import generator
-from hipjax.data.tiling import Tiles
+from hipjax.features import forest as forests
+from hipjax.features.extractor import Features, extractor_for
+from hipjax.features.forest import Forest
 from hipjax.hip.config import Config
-from hipjax.hip.fit.together import fit_together
-from hipjax.hip.model import Model, at_level
 from hipjax.train.loop import Callback, History, StepContext, resumed, train
 from hipjax.train.phases import Rounds
 
-STEADYING = 20.0
-"""At each place, what is usual leans on the whole image's by this many cells."""
+MOST_PIXELS = 2**25
+"""The features of about this many are kept, or of four times as many with the default filters."""
+
+STEADYING = 4.0
+"""At each place, what is usual leans on the whole image's by this many images."""
+
+SPREAD = 3.0
+"""Surprise is compressed beyond this many of a typical image's deviations."""
+
+GROSS = 8.0
+"""An image that scores this many median deviations too high, as a blank frame does, is left out."""
 
 
 def fit(
     key: Array,
     images: ImagesLike,
     *,
+    features: Features = None,
     contamination: float = 0.0,
     config: Config | None = None,
     sizes: Field = None,
@@ -44,158 +50,136 @@ def fit(
 ) -> Detector:
     """Learn from normal images: `[N, H, W]`, `[N, H, W, C]`, or a list of any sizes.
 
-    Each image is also scored by a detector that has not seen it, for `threshold`.
+    Each image is also scored by a tree that has seen neither it nor its copies, for `threshold`.
 
     Args:
         key: seeds all that is random.
         images: may be masked.
+        features: "resnet18" or "dinov2"; a folder with the weights of either; or a JAX function
+            from `[N, H, W(, C)]` to maps `[N, h, w, depth]`. By default, oriented filters.
         contamination: the share of them that may hold unnoticed defects. That share, the most
             unusual, is left out. Stating too much raises the true rate of false alarms.
-        config: of the HIP model. By default a small one, with fewer levels for less data.
+        config: only its `channels` are used.
         sizes, missing, start, history, progress, callback: as in `classify.fit`.
     """
     if not 0 <= contamination < 0.5:
         raise ValueError(f"contamination: expected at least 0 and under 0.5, got {contamination}")
     prepared = prepare_training(images, None if config is None else config.channels, sizes, missing)
-    plain, noisy = (_quartered(x.singles()) for x in (prepared, dequantised(key, prepared)))
-    if min(min(image.shape[:2]) for image in plain) < 2 * cues.CELL:
-        raise ValueError("images: expected at least 8 pixels each way, or 16 for a single image")
-    cells, side = np.array(list(map(_cells, plain))), crops.side_for(plain)
-    levels = crops.levels_for(cells.sum() * cues.CELL**2, sites=500)
-    config = (config or Config.paper(levels, labels=8, scales=2)).resolved(prepared.channels)
-    pieces, scored = [crops.cut(image, side) for image in noisy], prepare(plain, prepared.channels)
-    count = min(sum(map(len, pieces)), crops.most(side, prepared.channels))
-
-    def learned(seen: np.ndarray, *purpose: int) -> tuple[Detector, np.ndarray, float]:
-        """A detector of some images, its scores of all, and its model's objective."""
-        some = crops.some(generator(key, *purpose), [x for n in seen for x in pieces[n]], count)
-        models, objective = fit_together(key, [some], config, side, count)
-        return *_around(_first(models), scored, seen, cells[seen].sum()), objective
-
-    def held_out(length: int) -> Rounds:
-        """Folds of the `length` least unusual images. The others count as unseen in each."""
-        # With few images, a detector of half of them would be much worse than that of all.
-        folds = min(max(96 // length, 2), length, 8)
-
-        def one_round(state: PyTree, context: StepContext) -> tuple[PyTree, float, None]:
-            kept, scores = state
-            kept = kept if context.number else np.sort(np.argsort(scores, kind="stable")[:length])
-            unseen = np.array_split(generator(key, length).permutation(kept), folds)[context.number]
-            _, found, objective = learned(
-                seen := np.setdiff1d(kept, unseen), length, context.number + 1
-            )
-            found[seen] = scores[seen]
-            return (kept, found), objective, None
-
-        return Rounds("folds", folds, one_round)
-
-    def last_round(state: PyTree, context: StepContext) -> tuple[Detector, float, None]:
-        det, _, objective = learned(kept := np.asarray(state[0]))
-        return det._replace(scores=jnp.asarray(state[1][kept])), objective, None
-
+    singles, groups = _chosen(key, prepared.singles(), MOST_PIXELS * (1 if features else 4))
+    extractor = extractor_for(features, singles, prepared.channels)
+    forest, count = forests.forest_of(extractor, singles), len(singles)
+    scan = Scan(forest.stride, features is None)
     # Defects that are alike hide each other. So twice as many are set aside before choosing.
-    dropped = min(round(contamination * len(plain)), len(plain) - 2)
-    cleaner = max(len(plain) - 2 * dropped, (len(plain) + 1) // 2, 2)
-    lengths = [len(plain), cleaner, len(plain) - dropped] if dropped else [len(plain)]
-    phases = [*map(held_out, lengths), Rounds("detector", 1, last_round)]
-    state = resumed(start, history, lambda: (None, np.zeros(len(plain), np.float32)))
+    dropped = min(round(contamination * count), count - 2)
+    lengths = count, max(count - 2 * dropped, (count + 1) // 2, 2), count - dropped
+
+    def one_round(state: PyTree, context: StepContext) -> tuple[PyTree, float, None]:
+        before, scores, _ = state
+        kept = _least_unusual(scores, groups, lengths[context.number])
+        if np.array_equal(kept, before):
+            return state, context.previous, None
+        scores, usual, objective = _cross_validated(key, scan, forest, groups, kept)
+        return (kept, scores, usual), objective, None
+
+    def last_round(state: PyTree, _: StepContext) -> tuple[Detector, float, None]:
+        kept, scores, usual = jax.device_get(state)
+        levels, objective = forests.fitted(key, forest, kept)
+        return Detector(extractor, levels, *jax.device_put((usual, scores[kept]))), objective, None
+
+    phases = [Rounds("folds", 3, one_round), Rounds("detector", 1, last_round)]
+    state = resumed(start, history, lambda: (np.zeros(0, int), np.zeros(count, np.float32), None))
     return train(phases, state, history=history, progress=progress, callback=callback)[0]
 
 
-def _quartered(images: list[np.ndarray]) -> list[np.ndarray]:
-    """A lone image is cut up, so that some of it can be held out."""
-    if len(images) > 1:
-        return images
-    return [x for half in np.array_split(images[0], 2) for x in np.array_split(half, 2, 1)]
+def _chosen(key: Array, images: list[np.ndarray], most: int) -> tuple[list[np.ndarray], np.ndarray]:
+    """The images to learn from, and their groups. A lone one is cut up, to hold some of it out."""
+    if not (images := [x for x in images if np.ma.count(x)]):
+        raise ValueError("images: too few of their pixels hold data")
+    order = generator(key, 1).permutation(len(images))
+    pixels = np.cumsum([np.prod(images[n].shape[:2]) for n in order])
+    images = [images[n] for n in np.sort(order[: max(int((pixels <= most).sum()), 4)])]
+    if not (groups := duplicates.groups_of(images)).any():
+        halves = np.array_split(images[0], 2)
+        images = [x for half in halves for x in np.array_split(half, 2, 1)]
+        groups = np.arange(4)
+    if min(min(image.shape[:2]) for image in images) < 8:
+        raise ValueError("images: expected at least 8 pixels each way, or 16 for a single image")
+    return images, groups
 
 
-def _around(
-    model: Model, images: Images, seen: np.ndarray, cells: float
-) -> tuple[Detector, np.ndarray]:
-    """The detector that has this `model` and has `seen` some images; and its scores of all."""
-    measured = []
-    for tiles, pieces in tiling.cut(images, "whole"):
-        numbers = np.array([piece.part for piece in pieces])
-        weights = padded(np.isin(numbers, seen), [len(tiles.batch.images)])
-        measured.append((numbers, weights, _measure(model, tiles)))
+def _least_unusual(scores: np.ndarray, groups: np.ndarray, length: int) -> np.ndarray:
+    """At most `length` images, none of them grossly unusual, in two groups or more."""
+    order = np.argsort(scores := np.asarray(scores), kind="stable")
+    above = scores - np.median(scores)
+    ordinary = int((above <= GROSS * max(float(np.median(abs(above))), 0.5)).sum())
+    second = int((groups[order] != groups[order[0]]).argmax())
+    return np.sort(order[: max(min(length, max(ordinary, round(0.75 * len(scores)))), second + 1)])
 
-    def summed(function: Callable[[cues.Cues, np.ndarray], Array]) -> np.ndarray:
-        return np.sum(
-            jax.device_get([function(x, weights) for _, weights, x in measured]), 0, float
-        )
 
-    size, products = (2 * cues.REACH + 1) ** 2 * model.channels, summed(_products)
-    # Windows at a wide spacing overlap, so there are few to learn their covariance from.
-    ridges = [1e-3 + 5 * step**2 / cells for step in cues.STEPS]
-    pairs = zip(products / cells, ridges, strict=True)
-    whitening = np.stack([_whitening(x, ridge * np.trace(x) / size + 1e-20) for x, ridge in pairs])
-    weight, first, second = summed(functools.partial(_moments, whitening.astype(model.dtype)))
+def _cross_validated(
+    key: Array, scan: Scan, forest: Forest, groups: np.ndarray, kept: np.ndarray
+) -> tuple[np.ndarray, Usual, float]:
+    """Each image's score where it was not seen, what is usual for the `kept`, and the objective."""
+    # With few images, a tree of half of them would be much worse than that of all.
+    count = min(max(192 // len(kept), 4), 8, len(np.unique(groups[kept])))
+    folds = groups % count
+    folds[kept] = duplicates.folds_of(generator(key, 2), groups[kept], count)
+    found: dict[int, np.ndarray] = {}
+    for fold in range(count):
+        levels, objective = forests.fitted(key, forest, kept[folds[kept] != fold])
+        unseen = np.flatnonzero(folds == fold)
+        found |= zip(unseen.tolist(), forests.surprises(levels, forest, unseen), strict=True)
+    maps = [found[n] for n in range(len(groups))]
+    surprise, dtype = prepare(maps, 2), maps[0].dtype
+    values = [np.ma.compress_rows(maps[n].reshape(-1, 2)) for n in kept]
+    median = np.median(np.concatenate(values), 0)
+    spread = SPREAD * np.median([x.std(0) for x in values], 0) + 1
+    sites = np.array([np.ma.count(x) / 2 for x in maps])
+
+    def usual(mean: ArrayLike, std: ArrayLike, growth: float = 0) -> Usual:
+        fields = median, spread, mean, std, np.median(sites[kept]), growth
+        return Usual(*(np.asarray(x, dtype) for x in fields))  # type: ignore[arg-type]
+
+    moments = engine.apply(scanning.moments, (scan, usual(0, 1)), surprise, "whole", as_numpy=True)
+    for fold in range(count):
+        others = usual(*_by_place(moments[kept[folds[kept] != fold]]))
+        own = engine.apply(_map, (scan, others), surprise, "whole", as_numpy=True)
+        found |= {
+            n: np.ma.array(own[n], mask=holes(maps[n]))
+            for n in np.flatnonzero(folds == fold).tolist()
+        }
+    growth = _growth([found[n] for n in kept])
+    peaks = np.array([found[n].max() for n in range(len(groups))])
+    scores = peaks - growth * np.log(sites / np.median(sites[kept]))
+    return scores.astype(dtype), usual(*_by_place(moments[kept]), growth), objective
+
+
+def _map(given: tuple[Scan, Usual], surprise: Planes) -> Map:
+    return Map(scanning.scores(*given, surprise))
+
+
+def _by_place(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the deviation of each cue, from each image's moments."""
+    (weight, first, second), images = moments.sum(0, float), len(moments)
+    lean = STEADYING * weight.mean((1, 2), keepdims=True) / images
     first, second = (
-        (x + STEADYING * x.sum((1, 2), keepdims=True) / weight.sum((1, 2), keepdims=True))
-        / (weight + STEADYING)
+        (x + lean * x.sum((1, 2), keepdims=True) / weight.sum((1, 2), keepdims=True))
+        / (weight + lean)
         for x in (first, second)
     )
-    rows = [np.array([found.totals, found.covered])[:, weights] for _, weights, found in measured]
-    totals, covered = np.concatenate(rows, 1)
-    # Few images understate how much images differ, so a little is added to their std.
-    mean = (covered * totals).sum(0) / np.maximum(covered.sum(0), 1e-9)
-    deviations = covered * (totals - mean)
-    doubt = 0.02**2 + 0.5 * (deviations**2).mean() / len(totals) + 0.02 / len(totals)
-    total_whitening = _whitening(deviations.T @ deviations / len(totals), doubt)
-    fields = (
-        whitening,
-        first,
-        np.sqrt(np.maximum(second - first**2, 0) + 1e-4),
-        mean,
-        total_whitening,
-        np.zeros(0),
-    )
-    det = Detector(model, *(jnp.asarray(x.astype(model.dtype)) for x in fields))
-    scores = np.zeros(len(images), model.dtype)
-    for (numbers, _, found), (tiles, _) in zip(measured, tiling.cut(images, "whole"), strict=True):
-        scores[numbers] = np.asarray(_peaks(det, tiles, found))[: len(numbers)]
-    return det, scores
+    variance = np.maximum(second - first**2, 0)
+    # Few images understate how much images differ, and so a wide blur leans on the narrowest.
+    least = variance[0].mean() * (0.01 + 0.5 / images) + 1e-4
+    return first, np.sqrt(variance + least)
 
 
-def _cells(image: np.ndarray) -> float:
-    return np.ma.count(image) / np.prod(image.shape[2:]) / cues.CELL**2
-
-
-def _whitening(covariance: np.ndarray, ridge: float) -> np.ndarray:
-    values, vectors = np.linalg.eigh(covariance.astype(float))
-    return vectors.T / np.sqrt(np.maximum(values, 0) + ridge)[:, None]
-
-
-@program()
-def _first(models: Model) -> Model:
-    return at_level(models, 0)
-
-
-@program()
-def _measure(model: Model, tiles: Tiles) -> cues.Cues:
-    return cues.measure(model, flatten(tiles.batch, model.config.channels, tiles.window))
-
-
-@program()
-def _peaks(det: Detector, tiles: Tiles, found: cues.Cues) -> Array:
-    return combined(det, flatten(tiles.batch, det.model.config.channels), found)[0]
-
-
-@program()
-def _products(found: cues.Cues, seen: Array) -> Array:
-    """The sums of the windows' products, for each spacing."""
-    windows, counted = (
-        cues.windows(found.shades),
-        jnp.where(seen[:, None, None], found.counted[:, 0], 0)[None],
-    )
-    return jnp.stack([contract("inyx,jnyx->ij", x * counted, x) for x in windows])
-
-
-@program()
-def _moments(whitening: Array, found: cues.Cues, seen: Array) -> Array:
-    """The sums of 1, of each cue and of its square, by place."""
-    maps = cues.maps(found, whitening)
-    powers = jnp.stack([jnp.ones_like(maps), maps, maps**2]) * found.counted[None]
-    powers = jnp.where(seen[None, :, None, None, None], powers, 0)
-    rows, columns = hats(found)
-    return contract("npy,mnkyx,nqx->mkpq", rows, powers, columns)
+def _growth(maps: list[np.ndarray]) -> float:
+    """How peaks rise with the log of the area, from those of whole maps and of their quarters."""
+    rises = [
+        whole.max() - x.max()
+        for whole in maps
+        for half in np.array_split(whole, 2)
+        for x in np.array_split(half, 2, 1)
+        if np.ma.count(x)
+    ]
+    return float(np.median(rises) / np.log(4))

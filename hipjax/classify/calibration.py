@@ -14,6 +14,7 @@ from hipjax._core.compiling import program
 from hipjax._core.numerics import divide
 from hipjax._core.printing import concise
 from hipjax.data.inputs import AnyArray
+from hipjax.features.pooled import Pooled
 from hipjax.hip.model import Model
 from hipjax.train.loop import Phase
 from hipjax.views.model import Views
@@ -29,12 +30,14 @@ class Measured(NamedTuple):
         background, values: `[...]`, the background's log-density, and the number of values.
         roughness: `[...]`, the log of the mean size of the finest details. It shows up a blank
             image, whose density a texture with calm parts finds quite usual. 0 for objects.
+        distances: `[..., classes]`, for Gaussians on features: each over the usual for its class.
     """
 
     log_probs: AnyArray
     background: AnyArray
     values: AnyArray
     roughness: AnyArray
+    distances: AnyArray | None = None
 
 
 class HeldOut(NamedTuple):
@@ -48,19 +51,15 @@ class Fitted(NamedTuple):
     """What training either kind of density gives.
 
     Attributes:
-        least: the lowest temperature to allow.
         ordinary: see `Calibration`.
-        shrinkage: how far, from 0 to 1, to lower the temperature towards the one that would be
-            right if each held-out image had been classified correctly.
     """
 
-    densities: Model | Views
-    background: Model | Views
+    densities: Model | Views | None
+    background: Model | Views | None
     bias: np.ndarray
     held_out: HeldOut
-    least: float
-    ordinary: float
-    shrinkage: float = 0.0
+    ordinary: float = ORDINARY
+    pooled: Pooled | None = None
 
 
 @concise
@@ -115,7 +114,9 @@ def memberships(calibration: Calibration, measured: Measured) -> Array:
     found = _statistics(measured)
     mean, std = (jnp.broadcast_to(x, found.shape) for x in (calibration.mean, calibration.std))
     own, ratio, roughness = jnp.unstack((found - mean) / std, axis=-2)
-    atypicality = jnp.maximum(jnp.maximum(abs(own), abs(roughness) - 1) - calibration.ordinary, 0)
+    # A plain image has a high density of pixels, but nothing is wrong with being near a mean.
+    away = jnp.maximum(abs(own), abs(roughness) - 1) if measured.distances is None else -own
+    atypicality = jnp.maximum(away - calibration.ordinary, 0)
     return jnp.where(ratio > 0, jnp.tanh(ratio), ratio) - 2 * atypicality
 
 
@@ -126,11 +127,21 @@ def _statistics(measured: Measured) -> Array:
     own, background = measured.log_probs / values, measured.background[..., None] / values
     best, second = jnp.split(jax.lax.top_k(own, 2)[0], 2, -1)
     ratio = own - 0.5 * jnp.where(own == best, second, best) - 0.3 * background
+    if measured.distances is not None:  # Distances are skewed, and their logs are not.
+        own = -jnp.log(measured.distances + 0.1)
+        ratio = jnp.arcsinh(ratio)
     return jnp.stack([own, ratio, jnp.broadcast_to(measured.roughness[..., None], own.shape)], -2)
 
 
+def accuracy(held_out: HeldOut) -> float:
+    """The mean over the classes of the share that their own class's density wins."""
+    measured, labels = held_out
+    is_right, counts = np.argmax(measured.log_probs, 1) == labels, np.bincount(labels)
+    return float(np.mean(np.bincount(labels, is_right)[counts > 0] / counts[counts > 0]))
+
+
 def calibrated(fitted: Fitted) -> Calibration:
-    bias, least, ordinary, shrinkage = fitted.bias, fitted.least, fitted.ordinary, fitted.shrinkage
+    bias, ordinary = fitted.bias, fitted.ordinary
     measured, labels = jax.device_get(fitted.held_out)
     rows, values = np.arange(len(labels)), measured.values
     own = np.asarray(_statistics(measured), float)[rows, :, labels].T
@@ -146,13 +157,7 @@ def calibrated(fitted: Fitted) -> Calibration:
     std = np.sqrt((squares + 4 * pooled) / (freedom + 4) + 1 / values.mean())
     # An image helped to set its class's means, as a new one will not have.
     stretch = np.sqrt((freedom + 2) / np.maximum(freedom, 1))
-    scores = measured.log_probs + bias
-    cautious, bold = (
-        _temperature_slope(scores, truth, values) for truth in (labels, scores.argmax(1))
-    )
-    temperature_slope = max(
-        cautious ** (1 - shrinkage) * bold**shrinkage, (least - 1) / values.mean()
-    )
+    temperature_slope = _temperature_slope(measured.log_probs + bias, labels, values)
     fields: Any = temperature_slope, bias, mean, std, ordinary, 0
     result = Calibration(*(jax.device_put(np.asarray(x, values.dtype)) for x in fields))
     strict = result._replace(std=jax.device_put((std / stretch).astype(values.dtype)))

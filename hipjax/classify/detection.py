@@ -15,6 +15,7 @@ from hipjax.classify.classifier import Classifier, check_classifier, measure, th
 from hipjax.data import buckets, inputs
 from hipjax.data.inputs import Field, ImageLike, padded
 from hipjax.data.shapes import one_image
+from hipjax.data.units import check_units
 from hipjax.views.model import Views
 
 BATCH, BLOCK = 128, 1024
@@ -44,6 +45,7 @@ def detect(
     stride: int | None = None,
     prepare: Callable[[np.ndarray], np.ndarray] | None = None,
     missing: Field = None,
+    any_units: bool = False,
 ) -> Detections:
     """Classify each window of `[H, W(, C)]`, and keep the best of those that overlap by half.
 
@@ -56,10 +58,13 @@ def detect(
         size: of the windows. For objects it is that of the training images; else 64 x 64.
         stride: between windows. By default the classifier's own shifts cover it with room to spare.
         prepare: a function to apply to each window first, such as a `Preparation`.
+        any_units: as in `log_proba`.
     """
     check_classifier(clf)
     checked = inputs.prepare(scene, clf.channels, missing=missing, name="scene")
     one_image((part := checked.stacked()).images.shape, clf.channels, "scene")
+    if prepare is None and not any_units:
+        check_units(*clf.units, checked)
     if isinstance(clf.densities, Views):
         frame = clf.densities.frame
         size, stride = size or frame.size, stride or (frame.reach + 1) * 2**frame.levels
@@ -72,7 +77,7 @@ def detect(
     corners, answers = [np.zeros((0, 2), int)], []
     for some, windows in _windows(pixels, holes, size, stride, prepare):
         corners.append(some)
-        answers.append(measure(clf, windows, None, None, least=least)[1])
+        answers.append(measure(clf, windows, None, None, True, least=least)[1])
 
     rows = [np.zeros((0, 3))]
     for some, (label, log_proba, membership) in zip(

@@ -5,6 +5,9 @@ to keep, which positions matter, and an offset for each class. While it does, an
 its own views, so what is learned holds for new images.
 """
 
+import dataclasses
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,15 +16,26 @@ from jaxtyping import PyTree
 
 from hipjax._core import chunks
 from hipjax._core.compiling import program
-from hipjax.classify.calibration import ORDINARY, Fitted, HeldOut, Measured, Plan, measured
+from hipjax.classify.calibration import (
+    ORDINARY,
+    Fitted,
+    HeldOut,
+    Measured,
+    Plan,
+    accuracy,
+    measured,
+)
 from hipjax.classify.tuning import Tuning
 from hipjax.data.batch import Map, Planes
+from hipjax.data.duplicates import folds_of
 from hipjax.data.noise import generator
+from hipjax.train.loop import Phase, train
 from hipjax.train.phases import Gradient
 from hipjax.views import density, features
 from hipjax.views.model import Frame, Views
 from hipjax.views.seeds import (
     ANY_ORIENTATION,
+    TINY,
     UPRIGHT,
     Seeds,
     choose_views,
@@ -37,35 +51,101 @@ MANY = 30
 it, and tuning would only overfit."""
 
 
-def plan(key: Array, images: np.ndarray, labels: np.ndarray, any_orientation: bool) -> Plan:
-    recipe, counts = ANY_ORIENTATION if any_orientation else UPRIGHT, np.bincount(labels)
+TINY_SIDE = 12
+"""Images up to this size have no details to spare, and so get no pyramid."""
+
+
+class Seeded(NamedTuple):
+    """Views before tuning, and how images fare without their own group's.
+
+    Attributes:
+        validation: the images that can be held out, and that `scores` is of.
+    """
+
+    tuning: Tuning
+    validation: np.ndarray
+    scores: Measured
+
+    @property
+    def held_out(self) -> HeldOut:
+        return HeldOut(self.scores, self.tuning.labels[self.validation])
+
+
+def seeded(
+    key: Array, images: np.ndarray, labels: np.ndarray, groups: np.ndarray, any_orientation: bool
+) -> Seeded:
+    is_tiny, counts = max(images.shape[1:3]) <= TINY_SIDE, np.bincount(labels)
+    recipe = ANY_ORIENTATION if any_orientation else TINY if is_tiny else UPRIGHT
     channels = images.shape[3] if images.ndim == 4 else None
-    frame = Frame(images.shape[1:3], channels, recipe.reach, any_orientation)
-    planes = jax.device_put(np.moveaxis(images.reshape(*images.shape[:3], -1), -1, 1))
-    is_tuned, is_ample = any_orientation or counts.min() >= MANY, counts.min() >= MANY
-    owners, angles = choose_views(generator(key), frame, labels, recipe.terms)
-    seeds = seeds_of(frame, units_of(frame, images), planes, owners, angles, float(is_tuned))
-    free, validation = start(seeds, recipe), np.arange(len(labels))
-    if counts.max() > 1:  # A class's only image cannot be held out.
-        validation = validation[counts[labels] > 1]
-    # Where there are enough, every eighth image of a class is kept from tuning, to calibrate.
-    kept_back = np.concatenate([np.flatnonzero(labels == c)[::8] for c in range(len(counts))])
-    validation = kept_back if is_ample else validation
-    training = np.delete(np.arange(len(labels)), kept_back if is_ample else [])
+    frame = Frame(
+        images.shape[1:3], channels, recipe.reach, any_orientation, 0 if is_tiny else None
+    )
+    planes = np.moveaxis(images.reshape(*images.shape[:3], -1), -1, 1)
+    owners, poses = choose_views(generator(key), frame, labels, recipe.terms)
+    units, is_tuned = units_of(frame, images), any_orientation or counts.min() >= MANY
+    # Each group's place among those of its class.
+    ranks = np.zeros_like(groups)
+    for label in range(len(counts)):
+        ranks[labels == label] = np.unique(groups[labels == label], return_inverse=True)[1]
+    # A class's only group cannot be held out. Where there are enough, every eighth is kept from
+    # tuning, to calibrate.
+    can_go = np.isin(labels, labels[ranks > 0]) | ~ranks.any()
+    is_kept_back = can_go & (ranks % 8 == 0) & (counts.min() >= MANY) & ranks.any()
+    validation = np.flatnonzero(is_kept_back if is_kept_back.any() else can_go)
+
+    def seeds_from(planes: np.ndarray) -> Seeds:
+        seeds = seeds_of(frame, units, planes, owners, poses, float(is_tuned))
+        return seeds._replace(owners=jax.device_put(np.where(owners < 0, -1, groups[owners])))
+
+    seeds, training = seeds_from(planes), np.flatnonzero(~is_kept_back)
+    tuning = Tuning(key, recipe, frame, seeds, jax.device_put(planes), labels, groups, training)
+    free = start(seeds, recipe)
+    found = Seeded(tuning, validation, _finished(tuning, free, validation)[2])
+    if is_tuned or accuracy(found.held_out) > 0.75:
+        return found
+    # Where a few images span the views, a held-out one lacks its nearest, and fares far worse than
+    # a new one will. If the objects are symmetric, a mirror image of another makes up for that.
+    choices = [found]
+    for axis in (2, 3):
+        mirrored = dataclasses.replace(tuning, seeds=seeds_from(np.flip(planes, axis)))
+        either = np.maximum(
+            found.scores.log_probs, _finished(mirrored, free, validation)[2].log_probs
+        )
+        choices.append(found._replace(scores=found.scores._replace(log_probs=either)))
+    best = max(choices, key=lambda x: accuracy(x.held_out))
+    return best if accuracy(best.held_out) > accuracy(found.held_out) + 0.15 else found
+
+
+def plan(found: Seeded) -> Plan:
+    tuning, validation, _ = found
+    first, labels = start(tuning.seeds, tuning.recipe), tuning.labels
+    is_ample = len(tuning.training) < len(labels)
+    phases: list[Phase] = [Gradient(steps=10, updates=15)] if is_ample or tuning.frame.turns else []
+
+    def cross_validated() -> Measured:
+        """Each half of the images, under views that were tuned on the other."""
+        folds, scores = np.zeros_like(labels), []
+        for label in np.unique(labels):
+            folds[labels == label] = folds_of(
+                generator(tuning.key), tuning.groups[labels == label], 2
+            )
+        for fold in (0, 1):
+            seen = (folds != fold) | ~np.isin(labels, labels[folds == 1])
+            half = dataclasses.replace(tuning, training=np.flatnonzero(seen))
+            scores.append(
+                _finished(half, train(phases, first, half, progress=False)[0], validation)[2]
+            )
+        is_first = folds[validation] == 0
+        return jax.tree.map(lambda a, b: np.where(is_first, a.T, b.T).T, *scores)
 
     def finish(free: dict[str, PyTree]) -> Fitted:
-        views, background, scores = _finish(frame, seeds, free, planes, validation)
-        temperature = float(np.exp(free["log_temperature"]))
-        held_out = HeldOut(scores, labels[validation])
-        # Images that were tuned on would call for too low a temperature.
-        least = temperature if is_tuned and not is_ample else 1.0
-        # Where a few images were chosen to span the views, a held-out one lacks its nearest view
-        # and fares far worse than a new one will. A third of the way costs little if they were not.
-        bias, shrinkage = temperature * np.asarray(free["bias"]), 0.0 if is_tuned else 1 / 3
-        return Fitted(views, background, bias, held_out, least, 2 * ORDINARY, shrinkage)
+        views, background, scores = _finished(tuning, free, validation)
+        if not is_ample:
+            scores = cross_validated() if phases else found.scores
+        bias = float(np.exp(free["log_temperature"])) * np.asarray(free["bias"])
+        return Fitted(views, background, bias, HeldOut(scores, labels[validation]), 2 * ORDINARY)
 
-    problem = Tuning(key, recipe, frame, seeds, planes, labels, training)
-    return Plan([Gradient(steps=10, updates=15)] if is_tuned else [], free, problem, finish)
+    return Plan(phases, first, tuning, finish)
 
 
 def sums(models: tuple[Views, Views], planes: Planes) -> tuple[Array, Array]:
@@ -81,9 +161,22 @@ def evidence(models: tuple[Views, Views], planes: Planes) -> Map:
     return Map(jnp.moveaxis(maps - density.pixel_terms(models[1], planes).values[None], 0, -1))
 
 
+def _finished(
+    tuning: Tuning, free: dict[str, PyTree], validation: np.ndarray
+) -> tuple[Views, Views, Measured]:
+    given = tuning.frame, tuning.seeds, free, tuning.planes, validation, tuning.groups[validation]
+    views, background, scores = _finish(*given)
+    return views, background, jax.device_get(scores)
+
+
 @program()
 def _finish(
-    frame: Frame, seeds: Seeds, free: dict[str, PyTree], planes: Array, validation: Array
+    frame: Frame,
+    seeds: Seeds,
+    free: dict[str, PyTree],
+    planes: Array,
+    validation: Array,
+    groups: Array,
 ) -> tuple[Views, Views, Measured]:
     """The classes, the background, and the held-out log-densities of some images under all."""
     views, dtype = views_of(frame, seeds, free), seeds.means.dtype
@@ -93,13 +186,13 @@ def _finish(
     )
     form = density.linear_form(jax.tree.map(lambda x: x[None], background))
 
-    def chunk(numbers: Array) -> tuple[None, Array]:
+    def chunk(numbers: Array, groups: Array) -> tuple[None, Array]:
         found, rest = features.analyse(frame, seeds.units, planes[numbers].astype(dtype))
         found = features.posed(frame, found)
-        joints = held_out_scores(views, seeds, found, numbers), density.scores(form, found)
+        joints = held_out_scores(views, seeds, found, groups), density.scores(form, found)
         sums = jnp.concatenate([jax.nn.logsumexp(joint, (1, 3)) for joint in joints], 1)
         return None, sums + rest.sum((1, 2))[:, None]
 
     floats = frame.poses * seeds.owners.size
-    found = chunks.map_items(chunk, (validation,), floats, least=32)[1]
+    found = chunks.map_items(chunk, (validation, groups), floats, least=32)[1]
     return views, background, measured(found, jnp.full_like(found[:, 0], planes[0].size))

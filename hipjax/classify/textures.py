@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import PyTree
 
 from hipjax._core.compiling import program
-from hipjax.classify.calibration import ORDINARY, Fitted, HeldOut, Measured, Plan, measured
+from hipjax.classify.calibration import Fitted, HeldOut, Measured, Plan, measured
 from hipjax.data import crops, engine
 from hipjax.data.batch import Map, Planes
 from hipjax.data.inputs import prepare
@@ -41,27 +41,33 @@ def plan(
     images: Sequence[np.ndarray],
     noisy: Sequence[np.ndarray],
     labels: np.ndarray,
+    copies: np.ndarray,
     config: Config,
+    decider: Fitted | None,
 ) -> Plan:
-    """Each half of a class's crops is scored by models of the other. Then all of them teach.
+    """The models learn from the dequantised `noisy` images, and score the images as they are.
 
-    The models learn from the dequantised `noisy` images, and score the images as they are.
+    Without a `decider`, each half of a class's crops is first scored by models of the other half.
+    Images with the same number in `copies` lie together, and so mostly in one half.
     """
     random, side, groups = generator(key), crops.side_for(images), []
+    rounds = 1 if decider else 3
     for label in range(labels.max() + 1):
-        members = np.flatnonzero(labels == label).tolist()
+        members = sorted(np.flatnonzero(labels == label).tolist(), key=copies.__getitem__)
         both = (
             _at_least_two([x for n in members for x in crops.cut(own[n], side)], label)
             for own in (noisy, images)
         )
-        groups.append(
-            crops.some(random, list(zip(*both, strict=True)), crops.most(side, config.channels))
-        )
+        pairs = list(zip(*both, strict=True))
+        # A half that held only slivers would teach nothing.
+        least = sorted(np.ma.count(x) for x, _ in pairs)[-2] / 8
+        pairs = [pair for pair in pairs if np.ma.count(pair[0]) >= least]
+        groups.append(crops.some(random, pairs, crops.most(side, config.channels)))
     count = max(map(len, groups))
     halves = [[x[: len(x) // 2] for x in groups], [x[len(x) // 2 :] for x in groups]]
 
     def one_round(state: PyTree, context: StepContext) -> tuple[PyTree, float, None]:
-        random, is_last = generator(key, context.number), context.number == 2
+        random, is_last = generator(key, context.number), context.number == rounds - 1
         seen = [[x for x, _ in group] for group in (groups if is_last else halves[context.number])]
         everything = crops.some(random, [x for group in seen for x in group], count)
         stack, objective = fit_together(key, [*seen, everything], config, side, count)
@@ -75,18 +81,20 @@ def plan(
             sums, models, flat, halo_of(config), finish=Partial(_measured), as_numpy=True
         )
         truth = np.repeat(np.arange(len(groups)), list(map(len, unseen)))
-        return (models, [*state[1], (*jax.device_get(found), truth)]), objective, None
+        return (models, [*state[1], (*jax.device_get(found)[:4], truth)]), objective, None
 
     def finish(state: PyTree) -> Fitted:
         (densities, background), rows = state
+        if decider:
+            return decider._replace(densities=densities, background=background)
         *fields, truth = map(np.concatenate, zip(*rows, strict=True))
         held_out = HeldOut(found := Measured(*fields), truth)
         held_out = jax.tree.map(
             operator.itemgetter(found.values >= np.median(found.values) / 2), held_out
         )
-        return Fitted(densities, background, np.zeros(len(groups)), held_out, 1.0, ORDINARY)
+        return Fitted(densities, background, np.zeros(len(groups)), held_out)
 
-    return Plan([Rounds("textures", 3, one_round)], (None, []), None, finish)
+    return Plan([Rounds("textures", rounds, one_round)], (None, []), None, finish)
 
 
 def sums(models: tuple[Model, Model], planes: Planes) -> PyTree:

@@ -1,28 +1,29 @@
 """Fitting a classifier, and choosing its kind."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from hipjax.classify import objects, textures
-from hipjax.classify.calibration import ORDINARY, Fitted, HeldOut, calibrated
+from hipjax.classify import objects, pooling, textures
+from hipjax.classify.calibration import Fitted, HeldOut, Plan, accuracy, calibrated
 from hipjax.classify.classifier import Classifier, checked_priors, measure
+from hipjax.classify.layout import have_layout
 from hipjax.data.dequantising import dequantised
+from hipjax.data.duplicates import groups_of
 from hipjax.data.inputs import Field, ImagesLike, prepare_training
-from hipjax.data.noise import generator
 from hipjax.data.tiling import float_type
+from hipjax.features.extractor import Features, extractor_for
 from hipjax.hip.config import Config
 from hipjax.train.loop import Callback, History, StepContext, resumed, train
 from hipjax.train.phases import Rounds
-
-CELLS = 8
-LEAST_AGREEMENT = 0.06
-"""Images are of objects if their layouts correlate by more than this, and more than by chance."""
 
 
 def fit(
@@ -32,6 +33,7 @@ def fit(
     any_orientation: bool = False,
     *,
     kind: Literal["objects", "textures"] | None = None,
+    features: Features = None,
     config: Config | None = None,
     priors: Field = None,
     names: Sequence[str] = (),
@@ -47,60 +49,61 @@ def fit(
     Args:
         key: seeds all that is random.
         images: `[N, H, W]`, `[N, H, W, C]`, or a list of single images.
-        labels: integers `[N]`, from 0 to the number of classes less one.
+        labels: `[N]`, integers or strings. The classes are numbered in their sorted order.
         any_orientation: whether an image may be turned by any angle, or flipped.
         kind: "objects" are centred in images of one size, and get `Views`. "textures" may have any
-            sizes or be masked, and get HIP models. By default, images are taken for objects if
-            those of a class agree on where their bright and their busy parts are.
-        config: for textures, that of the HIP models. Giving one chooses textures.
+            sizes or be masked, and are told apart by the means of feature maps. By default, the
+            kind that does better on held-out images.
+        features: what makes those maps, in place of oriented filters: "resnet18" or "dinov2"; a
+            folder with the weights of either; or a JAX function from `[N, H, W(, C)]` to maps
+            `[N, h, w, depth]`. No density of pixels is then fitted.
+        config: that of the textures' HIP models. Given one, they decide the class themselves.
         priors: the classes' probabilities. By default they are equal, whatever the training counts.
-        names: of the classes.
+        names: of the classes. By default the labels, unless those are 0, 1, 2 and on.
         sizes, missing, progress: as in `hipjax.fit`.
         start, history, callback: the callback gets the state of training and its history after each
             step. To resume, give those back with the same key and arguments.
     """
     prepared = prepare_training(images, None if config is None else config.channels, sizes, missing)
-    singles, truth = prepared.singles(), _checked_labels(labels, len(prepared))
-    classes = truth.max() + 1
-    shares = checked_priors(np.ones(classes) if priors is None else priors, classes)
-    if len(names) not in (0, classes):
-        raise ValueError(f"names: expected {classes}, got {len(names)}")
-    if kind not in ("objects", "textures", None) or (kind == "objects" and config is not None):
+    singles, (truth, known) = prepared.singles(), _checked_labels(labels, len(prepared))
+    shares = checked_priors(np.ones(len(known)) if priors is None else priors, len(known))
+    if len(names) not in (0, len(known)):
+        raise ValueError(f"names: expected {len(known)}, got {len(names)}")
+    if not len(names) and known != list(range(len(known))):
+        names = known
+    if kind not in ("objects", "textures", None):
+        raise ValueError(f"kind: expected 'objects', 'textures' or None, got {kind!r}")
+    if (kind == "objects") + (config is not None) + (features is not None) > 1:
         raise ValueError(
-            f"kind: expected 'objects' with no config, 'textures' or None, got {kind!r}"
+            "choose one of kind='objects', `config` and `features`, which each set the model"
         )
-    if kind is None and config is None and _have_layout(key, singles, truth, any_orientation):
-        kind = "objects"
-    if kind == "objects":
-        shapes = sorted({image.shape[:2] for image in singles})
-        if len(shapes) > 1 or any(map(np.ma.is_masked, singles)):
-            raise ValueError(
-                f"images: centred objects need one size and no missing pixels, got {shapes[:4]}. "
-                "Crop them to one size (--crop), or choose kind='textures' (--kind)."
-            )
-        # Views have floors under their deviations, and so no use for dequantising.
-        plan = objects.plan(
-            key, np.stack(singles).astype(float_type(singles[0])), truth, any_orientation
-        )
+    if empty := [
+        x
+        for n, x in enumerate(known)
+        if not any(np.ma.count(singles[i]) for i in np.flatnonzero(truth == n))
+    ]:
+        raise ValueError(f"class {empty[0]} has no pixels that are not missing")
+    data = _Data(key, singles, truth, groups_of(singles), prepared.channels, any_orientation)
+    if features is not None:
+        plan = Plan([], None, None, lambda _: data.pooled(features))
+    elif kind == "objects" or (kind is None and config is None and _are_objects(data)):
+        plan = objects.plan(data.seeded)
     else:
-        noisy = dequantised(key, prepared).singles()
-        if any_orientation:
-            singles, noisy, truth = _turned(singles), _turned(noisy), np.repeat(truth, 8)
-        pixels = np.bincount(truth, [np.ma.count(x) / (prepared.channels or 1) for x in singles])
-        config = (config or textures.usual_config(np.median(pixels))).resolved(prepared.channels)
-        plan = textures.plan(key, singles, noisy, truth, config)
+        images, truth, groups = data.turned(singles)
+        noisy = data.turned(dequantised(key, prepared).singles())[0]
+        pixels = np.bincount(truth, [np.ma.count(x) / (prepared.channels or 1) for x in images])
+        own = (config or textures.usual_config(np.median(pixels))).resolved(prepared.channels)
+        plan = textures.plan(
+            key, images, noisy, truth, groups, own, None if config else data.filtered
+        )
 
     def last_round(state: PyTree, _: StepContext) -> tuple[Classifier, float, None]:
-        calibration = calibrated(fitted := plan.finish(state))
-        if kind == "objects" and len(singles) == classes:  # No image could be held out.
-            calibration = calibration._replace(memberships=calibration.memberships[:0])
-        parts = fitted.densities, fitted.background, jax.device_put(shares), calibration
-        found, own = fitted.held_out.measured.log_probs, fitted.held_out.labels
-        return (
-            Classifier(*parts, tuple(map(str, names))),
-            float(np.mean(np.argmax(found, 1) == own)),
-            None,
-        )
+        clf = classifier_of(fitted := plan.finish(state), shares, names)
+        if clf.kind == "objects" and len(np.unique(data.groups)) <= len(known):
+            # No image could be held out.
+            empty = clf.calibration._replace(memberships=clf.calibration.memberships[:0])
+            clf = dataclasses.replace(clf, calibration=empty)
+        return clf, accuracy(fitted.held_out), None
 
     phases = [*plan.phases, Rounds("calibration", 1, last_round)]
     state = resumed(start, history, lambda: plan.state)
@@ -118,80 +121,100 @@ def calibrate(
     missing: Field = None,
 ) -> Classifier:
     """Calibrate again, on labelled images that were not trained on and are like those to come."""
-    measured = jax.device_get(measure(clf, images, sizes, missing)[0])
+    measured = jax.device_get(measure(clf, images, sizes, missing, False)[0])
     if measured.values.ndim != 1:
         raise ValueError(
             f"images: expected a list or one leading axis, got {measured.values.shape}"
         )
     if not (sound := np.isfinite(measured.log_probs).all(1)).all():
         raise ValueError(f"images: image {sound.argmin()} holds NaN, infinity or huge values")
-    labels = _checked_labels(labels, len(measured.values))
-    if labels.max() + 1 != len(clf.priors):
-        raise ValueError(f"labels: expected all {len(clf.priors)} classes, got {labels.max() + 1}")
-    bias, held_out = np.asarray(clf.calibration.bias), HeldOut(measured, labels)
-    fitted = Fitted(clf.densities, clf.background, bias, held_out, 1.0, ORDINARY)
+    labels, known = _checked_labels(labels, len(measured.values))
+    is_numbered = known == list(range(len(known)))
+    if len(known) != len(clf.priors) or not (is_numbered or clf.names == tuple(map(str, known))):
+        raise ValueError(
+            f"labels: expected all of {clf.names or list(range(len(clf.priors)))}, got {known[:20]}"
+        )
+    fitted = Fitted(None, None, np.asarray(clf.calibration.bias), HeldOut(measured, labels))
     return dataclasses.replace(clf, calibration=calibrated(fitted))
 
 
-def _checked_labels(labels: Field, count: int) -> np.ndarray:
+def classifier_of(fitted: Fitted, priors: ArrayLike, names: Sequence[object] = ()) -> Classifier:
+    parts = fitted.densities, fitted.background, jax.device_put(priors), calibrated(fitted)
+    return Classifier(*parts, tuple(map(str, names)), fitted.pooled)
+
+
+@dataclasses.dataclass
+class _Data:
+    """The training set. Each candidate model is made only if it is asked for, and only once."""
+
+    key: Array
+    images: list[np.ndarray]
+    labels: np.ndarray
+    groups: np.ndarray
+    channels: int | None
+    any_orientation: bool
+
+    @functools.cached_property
+    def seeded(self) -> objects.Seeded:
+        if not self.are_alike:
+            raise ValueError(
+                "images: centred objects need one size and no missing pixels, got "
+                f"{sorted({x.shape[:2] for x in self.images})[:4]}. Crop them to one size (--crop), "
+                "or choose kind='textures' (--kind)."
+            )
+        # Views have floors under their deviations, and so no use for dequantising.
+        stack = np.stack(self.images).astype(float_type(self.images[0]))
+        return objects.seeded(self.key, stack, self.labels, self.groups, self.any_orientation)
+
+    @functools.cached_property
+    def filtered(self) -> Fitted:
+        return self.pooled(None)
+
+    @property
+    def are_alike(self) -> bool:
+        return len({x.shape for x in self.images}) == 1 and not any(
+            map(np.ma.is_masked, self.images)
+        )
+
+    def pooled(self, features: Features) -> Fitted:
+        extractor = extractor_for(features, self.images, self.channels)
+        return pooling.fit(self.key, extractor, *self.turned(self.images))
+
+    def turned(self, images: list[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+        """With their labels and groups; for `any_orientation`, in all flips and quarter turns."""
+        if not self.any_orientation:
+            return images, self.labels, self.groups
+        turned = [np.rot90(side, n) for x in images for side in (x, x[::-1]) for n in range(4)]
+        return turned, self.labels.repeat(8), self.groups.repeat(8)
+
+
+def _are_objects(data: _Data) -> bool:
+    """By held-out accuracy. A difference that chance could give is settled by the layout."""
+    has_layout = have_layout(data.key, data.images, data.labels, data.any_orientation)
+    if not data.are_alike or min(data.images[0].shape[:2]) < 2:
+        return False
+    if data.any_orientation or len(np.unique(data.groups)) < 2 * len(np.unique(data.labels)):
+        return has_layout  # Views at all angles are of no use until they have been tuned.
+    candidates = [lambda: data.filtered.held_out, lambda: data.seeded.held_out]
+    errors = 1 - accuracy(favoured := candidates[has_layout]())
+    doubt = math.sqrt((errors * (1 - errors) + 0.01) / len(favoured.labels))
+    if errors <= 2 * doubt:  # The other cannot be better by enough.
+        return has_layout
+    return has_layout != (1 - accuracy(candidates[not has_layout]()) < errors - doubt)
+
+
+def _checked_labels(labels: Field, count: int) -> tuple[np.ndarray, list[Any]]:
+    """Each label's place among the sorted ones, and those."""
     labels = np.asarray(labels)
-    if labels.shape != (count,) or labels.dtype.kind not in "biu":
-        raise ValueError(f"labels: expected {count} integers, got {labels.dtype} {labels.shape}")
-    present = np.unique(labels := labels.astype(np.int64))
-    if present[0] < 0 or len(present) < 2:
+    if labels.dtype.kind == "O":  # As pandas holds text.
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any():
+        labels = labels.astype(np.int64)
+    if labels.shape != (count,) or labels.dtype.kind not in "biuUT":
         raise ValueError(
-            f"labels: expected two or more classes, numbered from 0, got {present[:9]}"
+            f"labels: expected {count} integers or strings, got {labels.dtype} {labels.shape}"
         )
-    if (gaps := np.flatnonzero(present != np.arange(len(present)))).size:
-        raise ValueError(
-            f"labels: class {gaps[0]} has no images. Number the classes 0, 1, 2 and on."
-        )
-    return labels
-
-
-def _turned(images: list[np.ndarray]) -> list[np.ndarray]:
-    return [
-        np.rot90(side, turns)
-        for image in images
-        for side in (image, image[::-1])
-        for turns in range(4)
-    ]
-
-
-def _have_layout(
-    key: Array, images: list[np.ndarray], labels: np.ndarray, any_orientation: bool
-) -> bool:
-    """Whether images of a class agree on where they are bright or busy, apart from any shading."""
-    usable = [i for i, image in enumerate(images) if min(image.shape[:2]) >= CELLS]
-    if len(usable) < len(images):
-        return len({image.shape for image in images}) == 1
-    usable = generator(key, 4).permutation(usable)[:1024].tolist()
-    maps, labels = np.array([_layout(images[i]) for i in usable]), labels[usable]
-    pairs = ~np.eye(len(maps), dtype=bool)
-    within = pairs & (labels[:, None] == labels[None])
-    groups = [within if within.any() else pairs]
-    if any_orientation:  # One class may be of objects and the other of clutter.
-        groups += [within & (labels == label) for label in np.unique(labels)[:4]]
-    likeness = np.einsum("ikd,jkd->kij", maps, maps)
-    return any(
-        likeness[:, group].mean(1).max()
-        > np.clip(1.3 / np.sqrt(group.sum() / 2), LEAST_AGREEMENT, 0.5)
-        for group in groups
-        if group.any()
-    )
-
-
-def _layout(image: np.ndarray) -> np.ndarray:
-    """Unit vectors `[2, cells]` of brightness and of busyness, with any plane taken out."""
-    grey = np.ma.filled(image, np.ma.mean(image)).reshape(*image.shape[:2], -1).mean(-1, float)
-    maps = np.stack([grey, np.hypot(*np.gradient(grey))])
-    for axis in (1, 2):
-        edges = np.linspace(0, maps.shape[axis], CELLS + 1).astype(int)
-        maps = np.add.reduceat(maps, edges[:-1], axis) / np.expand_dims(
-            np.diff(edges), (0, 3 - axis)
-        )
-    rows, columns = np.indices((CELLS, CELLS)).reshape(2, -1)
-    planes = np.linalg.qr(np.column_stack([np.ones(CELLS**2), rows, columns]))[0]
-    maps = maps.reshape(2, -1)
-    maps -= maps @ planes @ planes.T
-    return maps / (np.linalg.norm(maps, axis=1, keepdims=True) + 1e-30)
+    known, places = np.unique(labels, return_inverse=True)
+    if len(known) < 2:
+        raise ValueError(f"labels: expected two or more classes, got {known.tolist()}")
+    return places, known.tolist()

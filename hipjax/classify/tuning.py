@@ -30,6 +30,7 @@ class Tuning(Problem):
     seeds: Seeds
     planes: Array
     labels: np.ndarray
+    groups: np.ndarray
     training: np.ndarray
 
     def descent(self, phase: Gradient, number: int) -> Descent:
@@ -45,7 +46,12 @@ class Tuning(Problem):
             contrast,
             contrast,
         ]
-        batches = numbers, self.labels[numbers], changes.astype(self.seeds.means.dtype)
+        batches = (
+            numbers,
+            self.groups[numbers],
+            self.labels[numbers],
+            changes.astype(self.seeds.means.dtype),
+        )
         return Descent(
             _loss, (self.frame,), (self.seeds, self.planes, batches), size[0], _optimiser
         )
@@ -62,15 +68,16 @@ def _optimiser(updates: Array) -> optax.GradientTransformation:
 
 def _loss(frame: Frame, free: dict[str, PyTree], fixed: None, data: PyTree, index: Array) -> Array:
     seeds, planes, batches = data
-    (numbers, labels, changes), classes = (x[index] for x in batches), jnp.arange(len(seeds.means))
+    numbers, groups, labels, changes = (x[index] for x in batches)
+    classes = jnp.arange(len(seeds.means))
     centre, unit = (x[None, :, None, None] for x in (seeds.units.centre, seeds.units.pixel_unit))
     gain, offset = changes[:, 4:].T[..., None, None, None]
-    images = moved(planes[numbers].astype(unit.dtype), changes[:, :4].at[:, 2].add(1))
+    images = moved(frame, planes[numbers].astype(unit.dtype), changes[:, :4].at[:, 2].add(1))
     images = centre + (images - centre) * (1 + gain) + unit * offset
     found = features.posed(frame, features.analyse(frame, seeds.units, images)[0])
 
     # One term all but makes up each class's sum, so only that one is differentiated.
-    joint = held_out_scores(views_of(frame, seeds, lax.stop_gradient(free)), seeds, found, numbers)
+    joint = held_out_scores(views_of(frame, seeds, lax.stop_gradient(free)), seeds, found, groups)
     pose = joint.max(3).argmax(1)
     view = jnp.take_along_axis(joint, pose[:, None, :, None], 1)[:, 0].argmax(2).T
     chosen = jax.tree.map(lambda x: x[jnp.arange(len(x))[None], pose.T], found)

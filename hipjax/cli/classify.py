@@ -25,8 +25,10 @@ def fit(
         bool, Option("--any-orientation", help="Images may be turned by any angle, or flipped.")
     ] = False,
     kind: Annotated[
-        Literal["objects", "textures"] | None, Option(help="By default, judged from the images.")
+        Literal["objects", "textures"] | None,
+        Option(help="By default, the one that does better on held-out images."),
     ] = None,
+    features: o.Features = None,
     *,
     reading: o.Preparing,
     seed: o.Seed = 0,
@@ -40,7 +42,14 @@ def fit(
         raise ValueError(f"expected two or more subfolders in {folder}, one for each class")
     key = runtime.start(seed)
     clf = hj.classify.fit(
-        key, images, labels, any_orientation, kind=kind, names=names, progress=not quiet
+        key,
+        images,
+        labels,
+        any_orientation,
+        kind=kind,
+        features=features,
+        names=names,
+        progress=not quiet,
     )
     hj.save(output, hj.io.Prepared(clf, files.preparation))
     if not quiet:
@@ -56,6 +65,7 @@ def predict(
         Path | None,
         Option(help="Draw ROC curves and a confusion matrix. Folder names give the true classes."),
     ] = None,
+    features: o.Features = None,
     *,
     table: tables.Table,
     reading: o.Reading,
@@ -69,8 +79,8 @@ def predict(
 
     if report is not None:
         runtime.check_output(report, force)
-    clf, names, files = opened(model_file, places, reading)
-    check_units = inputs.units_check(clf.background, files.preparation, any_units)
+    clf, names, files = opened(model_file, places, reading, features)
+    check_units = inputs.units_check(*clf.units, files.preparation, any_units)
     pictures = runtime.Overlays(overlays, files.paths, force)
 
     def check(image: Any) -> None:
@@ -79,7 +89,10 @@ def predict(
             hj.views.density.prepared(clf.densities.frame, image)
 
     def predictions(images: list[Any]) -> Any:
-        return zip(*jax.device_get(hj.classify.predict(clf, images, reject or None)), strict=True)
+        return zip(
+            *jax.device_get(hj.classify.predict(clf, images, reject or None, any_units=True)),
+            strict=True,
+        )
 
     reader, rows, seen = inputs.Reader(files, quiet, check), [], []
     columns = ["file", "frame", "class", "probability", "membership", "rejected"]
@@ -127,6 +140,7 @@ def detect(
     probability: Annotated[float, Option(min=0, max=1, help="The least that is reported.")] = 0.5,
     reject: Reject = 0.02,
     overlays: o.Overlays = None,
+    features: o.Features = None,
     *,
     table: tables.Table,
     reading: o.Reading,
@@ -135,8 +149,8 @@ def detect(
     quiet: o.Quiet = False,
 ) -> int:
     """Slide a classifier over scenes, and print boxes. x and y are those of the top left corner."""
-    clf, names, files = opened(model_file, places, reading)
-    check_units = inputs.units_check(clf.background, files.preparation, any_units)
+    clf, names, files = opened(model_file, places, reading, features)
+    check_units = inputs.units_check(*clf.units, files.preparation, any_units)
     if unknown := set(ignore or ()) - set(names):
         raise ValueError(f"--ignore: expected some of {names}, got {sorted(unknown)}")
     # Training saw one chip at a time, so gain and magnitude are applied to each window.
@@ -147,6 +161,7 @@ def detect(
         "ignore": [names.index(name) for name in ignore or ()],
         "least_probability": probability,
         "false_rejection": reject or None,
+        "any_units": True,
         "size": steps.crop and (steps.crop, steps.crop),
         "prepare": each if each.changes_units else None,
     }
@@ -168,10 +183,10 @@ def detect(
 
 
 def opened(
-    model_file: str, places: list[Path], reading: o.Reading
+    model_file: str, places: list[Path], reading: o.Reading, features: str | None
 ) -> tuple[hj.classify.Classifier, list[str], hj.io.Files]:
     """A classifier, its classes' names, and the files as it needs them."""
     runtime.start()
-    clf, preparation = inputs.load(model_file, hj.classify.Classifier)
+    clf, preparation = inputs.load(model_file, hj.classify.Classifier, features=features)
     files = inputs.files_for(preparation, places, bands=clf.channels or 1, **vars(reading))
     return clf, list(clf.names or map(str, range(len(clf.priors)))), files

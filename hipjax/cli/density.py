@@ -36,7 +36,9 @@ def score(
     key = runtime.start(seed)
     model, preparation = inputs.load(model_file, hj.Model)
     files = inputs.files_for(preparation, places, bands=model.channels, **vars(reading))
-    reader = inputs.Reader(files, quiet, inputs.units_check(model, preparation, any_units))
+    reader = inputs.Reader(
+        files, quiet, inputs.units_check(model.offset, model.scale, preparation, any_units)
+    )
 
     channels = model.config.channels
 

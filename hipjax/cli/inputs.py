@@ -18,7 +18,7 @@ FAR = 30
 """An image whose median is this many typical deviations from the model's mean is suspect."""
 
 
-def load(name: str, kind: type | None = None) -> hj.io.Prepared:
+def load(name: str, *kinds: type, features: str | None = None) -> hj.io.Prepared:
     """A model file, or the packaged model of that name if there is no such file."""
     from hipjax.priors import NAMES
 
@@ -27,10 +27,10 @@ def load(name: str, kind: type | None = None) -> hj.io.Prepared:
     elif not Path(name).is_file():
         raise FileNotFoundError(f"there is no model file {name}")
     else:
-        prepared = hj.io.load_prepared(name)
-    if kind is not None and not isinstance(prepared.fitted, kind):
+        prepared = hj.io.load_prepared(name, features=features)
+    if kinds and not isinstance(prepared.fitted, kinds):
         found = type(prepared.fitted).__name__
-        raise ValueError(f"this command needs a {kind.__name__}, but {name} holds a {found}")
+        raise ValueError(f"this command needs a {kinds[0].__name__}, but {name} holds a {found}")
     return prepared
 
 
@@ -83,20 +83,14 @@ def alike(files: hj.io.Files) -> Any:
 
 
 def units_check(
-    density: Any, preparation: hj.io.Preparation, any_units: bool
+    offset: Any, scale: Any, preparation: hj.io.Preparation, any_units: bool
 ) -> Callable[[Any], None]:
-    """Refuses what is plainly in other units than a density's, if its file does not settle them."""
+    """Refuses what is plainly in other units than a model's, if its file does not settle them."""
     import numpy as np
 
     if any_units or preparation.gain or preparation.dtype not in (None, "float"):
         return lambda _: None
-    is_hip = isinstance(density, hj.Model)
-    centre, unit = (
-        (density.offset, density.scale)
-        if is_hip
-        else (density.units.centre, density.units.pixel_unit)
-    )
-    return functools.partial(_check_units, float(np.mean(centre)), float(np.max(np.abs(unit))))
+    return functools.partial(_check_units, float(np.mean(offset)), float(np.max(np.abs(scale))))
 
 
 def _check_units(mean: float, std: float, image: Any) -> None:

@@ -20,6 +20,7 @@ def inspect(
         Path | None,
         Option("--figure", "--output", "-o", help="Also draw what it learned: .png, .pdf or .svg."),
     ] = None,
+    features: o.Features = None,
     as_json: o.Json = False,
     seed: o.Seed = 0,
     force: o.Force = False,
@@ -28,7 +29,7 @@ def inspect(
     if figure is not None:
         runtime.check_output(figure, force)
     key = runtime.start(seed)
-    fitted, preparation = inputs.load(model_file)
+    fitted, preparation = inputs.load(model_file, features=features)
     summary, draw = _describe(fitted, key)
     steps = dataclasses.asdict(preparation).items()
     summary["preparation"] = {k: str(v) for k, v in steps if v is not None and v is not False}
@@ -45,6 +46,10 @@ def inspect(
 
 def _describe(fitted: Any, key: Any) -> tuple[dict[str, Any], Any]:
     """A summary, and a function that draws a figure."""
+    import numpy as np
+
+    from hipjax.anomaly.version1 import WindowDetector
+
     if isinstance(fitted, hj.Model):
         return _model(fitted), lambda: hj.plot.overview(key, fitted)
     if isinstance(fitted, hj.templates.Mixture):
@@ -57,8 +62,14 @@ def _describe(fitted: Any, key: Any) -> tuple[dict[str, Any], Any]:
             "classes": len(fitted.priors),
             "names": list(fitted.names),
         }
+        summary |= _features(fitted.pooled.extractor) if fitted.pooled else {}
         return summary, lambda: hj.plot.class_samples(key, fitted)
     if isinstance(fitted, hj.anomaly.Detector):
+        summary = {"kind": "detector", "threshold": hj.anomaly.threshold(fitted)}
+        title = "the usual surprise at each place, and its deviation"
+        rows = [np.asarray(fitted.usual.mean), np.asarray(fitted.usual.std)]
+        return summary | _features(fitted.extractor), lambda: hj.plot.sheet(rows, title)
+    if isinstance(fitted, WindowDetector):
         summary = _model(fitted.model) | {
             "kind": "detector",
             "threshold": hj.anomaly.threshold(fitted),
@@ -74,6 +85,10 @@ def _describe(fitted: Any, key: Any) -> tuple[dict[str, Any], Any]:
         largest = max(fitted.terminals.values(), key=lambda x: x.mixture.filters.size)
         return summary, lambda: hj.plot.sheet([largest.mixture.templates[:8]], "templates")
     raise ValueError(f"cannot inspect a {type(fitted).__name__}: expected one fitted model")
+
+
+def _features(extractor: Any) -> dict[str, Any]:
+    return {"features": f"{extractor.name} {extractor.identity}".strip()}
 
 
 def _model(model: hj.Model) -> dict[str, Any]:

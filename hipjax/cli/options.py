@@ -48,6 +48,13 @@ Crop = Annotated[int | None, Option(min=1, help="Keep this many central pixels e
 Overlays = Annotated[
     Path | None, Option(help="A folder in which to draw the result on each image.")
 ]
+Features = Annotated[
+    str | None,
+    Option(
+        help="Use a pretrained network's features: resnet18, dinov2, or a folder of their weights. "
+        "With a fitted model, name only the folder."
+    ),
+]
 AnyUnits = Annotated[
     bool, Option("--any-units", help="Take even values far outside the model's range.")
 ]

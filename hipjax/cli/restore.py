@@ -40,7 +40,8 @@ def inpaint(
     file: o.Input,
     output: o.Output,
     mask: Annotated[
-        Path | None, Option(help="An image of the same size, white where pixels are missing.")
+        Path | None,
+        Option(help="Of the same size: white on black, or a copy with the pixels erased."),
     ] = None,
     sigma: Slight = 0.0,
     prior: o.Prior = None,
@@ -49,17 +50,15 @@ def inpaint(
     force: o.Force = False,
 ) -> None:
     """Fill the pixels that are transparent, hold no data, or are white in a mask."""
-    import numpy as np
-
-    from hipjax.data.masks import holes
+    from hipjax.data.masks import holes, marked
 
     image = _read(file, output, force, reading)
     missing = holes(image)
     if mask is not None:
-        marks = np.ma.filled(inputs.one_image(mask, max_pixels=reading.max_pixels), 0)
+        marks = inputs.one_image(mask, max_pixels=reading.max_pixels)
         if marks.shape[:2] != missing.shape:
             raise ValueError(f"{mask} is {marks.shape[:2]}, but {file} is {missing.shape}")
-        missing = missing | (np.atleast_3d(marks).max(-1) > marks.max() / 2)
+        missing = missing | marked(marks, image, str(mask))
     if not missing.any():
         raise ValueError(f"no pixel of {file} is missing. Mark some with --mask or --no-data.")
     result = hj.restore.inpaint(image, missing, sigma=sigma, **_options(prior))

@@ -21,11 +21,12 @@ def segment(
     ] = None,
     scribbles: Annotated[
         Path | None,
-        Option(help="Strokes on the first image, a colour a class, on a plain or clear ground."),
+        Option(help="Strokes on the first image, a colour a class, or its whole label image."),
     ] = None,
     regions: Annotated[
         int | None, Option(help="Find this many textures, with no training.")
     ] = None,
+    features: o.Features = None,
     *,
     table: tables.Table,
     reading: o.Reading,
@@ -45,8 +46,8 @@ def segment(
     key = runtime.start(seed)
     check = None
     if model is not None:
-        clf, names, files = classify.opened(model, places, reading)
-        check = inputs.units_check(clf.background, files.preparation, any_units)
+        clf, names, files = classify.opened(model, places, reading, features)
+        check = inputs.units_check(*clf.units, files.preparation, any_units)
         files = dataclasses.replace(
             files, preparation=dataclasses.replace(files.preparation, crop=None)
         )
@@ -56,14 +57,14 @@ def segment(
     pictures = runtime.Overlays(output, files.paths, force)
     maps = runtime.Overlays(output, files.paths, force, "labels")
     if scribbles is not None:
-        strokes, names = _strokes(hj.io.read(scribbles))
+        strokes, names = hj.segment.scribbles.from_picture(hj.io.read(scribbles))
         first = next(files.frames(files.paths[0]))
-        clf = hj.segment.from_scribbles(key, first, strokes, progress=not quiet)
+        clf = hj.segment.from_scribbles(key, first, strokes, features=features, progress=not quiet)
 
     def labelled(image: Any) -> np.ndarray:
         if regions is not None:
-            return np.asarray(hj.segment.unsupervised(key, image, regions))
-        return np.asarray(hj.segment.label_map(clf, image))
+            return np.asarray(hj.segment.unsupervised(key, image, regions, features=features))
+        return np.asarray(hj.segment.label_map(clf, image, any_units=True))
 
     reader, rows = inputs.Reader(files, quiet, check), []
     columns = ["file", "frame", "label", "class", "share"]
@@ -76,27 +77,3 @@ def segment(
             rows.append(values)
     table.show(columns, rows)
     return reader.status
-
-
-def _strokes(picture: Any) -> tuple[Any, list[str]]:
-    """Labels and their colours' names. The ground is what is clear, or the commonest colour."""
-    import numpy as np
-
-    from hipjax.data.masks import holes
-
-    pixels = np.ma.atleast_3d(picture)
-    drawn = ~holes(pixels)
-    colours, which, counts = np.unique(
-        pixels.filled(0)[drawn], axis=0, return_inverse=True, return_counts=True
-    )
-    is_class = np.arange(len(counts)) != (counts.argmax() if drawn.all() else -1)
-    # A soft brush leaves a thin fringe of blended colours, none of them common or solid.
-    grid = np.full(drawn.shape, -1)
-    grid[drawn] = which.ravel()
-    blocks = np.lib.stride_tricks.sliding_window_view(grid, (3, 3))
-    is_solid = np.isin(np.arange(len(counts)), grid[1:-1, 1:-1][np.ptp(blocks, (2, 3)) == 0])
-    is_class &= is_solid | (counts >= 0.03 * counts[is_class].max(initial=0))
-    if not 2 <= is_class.sum() <= 32:
-        raise ValueError(f"--scribbles: expected strokes of 2 to 32 colours, got {is_class.sum()}")
-    strokes = np.where(drawn, np.where(is_class, np.cumsum(is_class) - 1, -1)[grid], -1)
-    return strokes, [" ".join(map(str, colour)) for colour in colours[is_class].tolist()]

@@ -164,6 +164,30 @@ def read_folder(*places: Location, **options: Any) -> list[np.ndarray]:
     return open_folder(*places, **options).images()
 
 
+def normal_part(folder: Location) -> Path:
+    """The folder of normal images: `train/good` in MVTec's layout, or else this one.
+
+    A folder that also seems to hold defects or their masks is refused.
+    """
+    root = Path(folder, "train", "good") if Path(folder, "train", "good").is_dir() else Path(folder)
+    below = {path.relative_to(root).parts[:-1] for path in find(root)}
+    names = {name.lower() for parts in below for name in parts}
+    beside_good = {parts[:1] for parts in below} - {("good",)} if ("good",) in below else None
+    if beside_good or "ground_truth" in names or names >= {"train", "test"}:
+        shown = ", ".join(sorted("/".join(parts) or "." for parts in below)[:6])
+        raise ValueError(
+            f"{folder} seems to hold more than normal images, in the subfolders {shown}. Name the "
+            "one that holds those alone, such as train/good."
+        )
+    return root
+
+
+def scored_part(place: Location) -> Path:
+    """`test` in MVTec's layout, whose other folders hold training images and masks."""
+    is_mvtec = all(Path(place, name).is_dir() for name in ("train/good", "test"))
+    return Path(place, "test") if is_mvtec else Path(place)
+
+
 class Classes(NamedTuple):
     """Labelled images.
 
@@ -184,6 +208,12 @@ def read_classes(folder: Location, **options: Any) -> Classes:
     """A folder with one subfolder a class. The options are those of `open_folder`."""
     files = open_folder(folder, **options)
     subfolders = [path for path in _entries(Path(folder)) if path.is_dir()]
+    if {"train", "test"} <= {x.name for x in subfolders} and any(
+        map(Path.is_dir, _entries(Path(folder, "train")))
+    ):
+        raise ValueError(
+            f"{folder} holds the subfolders train and test. Name the one with the classes."
+        )
     if loose := [path for path in files.paths if path.parent == Path(folder)]:
         raise ValueError(f"expected one subfolder a class in {folder}, but {loose[0]} is in none")
     pairs = [

@@ -5,6 +5,7 @@ and one whose meaning changes needs a new tag.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -13,8 +14,10 @@ from hipjax import views
 from hipjax._core.poses import Poses
 from hipjax._core.records import Record, Schema, check_like
 from hipjax._core.status import Info
-from hipjax.anomaly import detector
+from hipjax.anomaly import version1
 from hipjax.anomaly.detector import Detector
+from hipjax.anomaly.scanning import PLACES, Usual
+from hipjax.anomaly.version1 import WindowDetector
 from hipjax.classify.calibration import Calibration
 from hipjax.classify.classifier import Classifier
 from hipjax.compose import Child, Composition, Focus, Hierarchy, Perturbation, Terminal, declare
@@ -23,6 +26,9 @@ from hipjax.compose.hierarchy import Structure
 from hipjax.compose.terminals import Lattice
 from hipjax.conditional import Histogram
 from hipjax.data.batch import Batch
+from hipjax.features import trees
+from hipjax.features.extractor import Extractor, Features, restored
+from hipjax.features.pooled import Gaussians, Pooled
 from hipjax.hip.free import Free
 from hipjax.hip.model import Model, Tables
 from hipjax.hip.statistics import Statistics, TabledStatistics
@@ -50,8 +56,22 @@ def _check_views(record: Views) -> None:
     check_like(record, views.model.skeleton(record.frame, count), tuple(stack))
 
 
+def _check_window_detector(record: WindowDetector) -> None:
+    check_like(record, version1.skeleton(record.model, len(record.scores)))
+
+
+def _check_extractor(record: Extractor) -> None:
+    if {record.offset.shape, record.scale.shape} != {(record.channels or 1,)}:
+        raise ValueError("its units are not one for each channel")
+
+
 def _check_detector(record: Detector) -> None:
-    check_like(record, detector.skeleton(record.model, len(record.scores)))
+    depths, components = zip(*(x.projection.shape for x in record.levels), strict=True)
+    check_like(record.levels, trees.skeleton(depths, len(record.levels[0].means), components))
+    places = 3, PLACES, PLACES
+    shapes = [x.shape for x in record.usual], record.scores.ndim, type(record.extractor)
+    if shapes != ([(2,), (2,), places, places, (), ()], 1, Extractor):
+        raise ValueError("its detector's parts do not fit together")
 
 
 def _check_denoiser(record: Denoiser) -> None:
@@ -75,13 +95,21 @@ def _check_prepared(record: Prepared) -> None:
         raise ValueError("its preparation is not one")
 
 
+def _check_pooled(record: Pooled) -> None:
+    count, depth = record.gaussians.means.shape
+    shapes = [(depth,), (depth, depth), (count, depth), (count,), ()]
+    if [x.shape for x in record.gaussians] != shapes or not isinstance(record.extractor, Extractor):
+        raise ValueError("its Gaussians' parts do not fit together")
+
+
 def _check_classifier(clf: Classifier) -> None:
     (classes,) = clf.priors.shape
     shapes = [(), (classes,), (3, classes), (3, classes), (), clf.calibration.memberships.shape[:1]]
     if (
-        not isinstance(clf.densities, Model | Views)
+        not (isinstance(clf.densities, Model | Views) or (clf.densities is None and clf.pooled))
+        or not (clf.pooled is None or clf.pooled.gaussians.variances.shape == (classes + 1,))
         or type(clf.background) is not type(clf.densities)
-        or {len(x) for x in jax.tree.leaves(clf.densities)} != {classes}
+        or {len(x) for x in jax.tree.leaves(clf.densities)} - {classes}
         or [x.shape for x in clf.calibration] != shapes
         or len(clf.names) not in (0, classes)
     ):
@@ -114,7 +142,7 @@ _RECORDS = {
         _check_mixture,
     ),
     "Contrast": Record(Contrast, "mixture clutter offset"),
-    "Frame": Record(Frame, "size channels reach turns"),
+    "Frame": Record(Frame, "size channels reach turns depth"),
     "Units": Record(Units, "centre pixel_unit detail_unit"),
     "Views": Record(
         Views,
@@ -125,13 +153,19 @@ _RECORDS = {
         Calibration, "heat=temperature_slope bias usual=mean spread=std ordinary memberships"
     ),
     "Classifier": Record(
-        Classifier, "densities background priors calibration names", _check_classifier
+        Classifier, "densities background priors calibration names pooled", _check_classifier
     ),
+    "Pooled": Record(Pooled, "extractor gaussians", _check_pooled),
+    "ClassGaussians": Record(Gaussians, "centre whitening means variances pixels"),
     "Detector": Record(
-        Detector,
+        WindowDetector,
         "model whitening usual=mean spread=std totals total_whitening scores",
-        _check_detector,
+        _check_window_detector,
     ),
+    "Extractor": Record(Extractor, "offset scale name identity channels", _check_extractor),
+    "FeatureLevel": Record(trees.Level, "centre projection means whitening transition"),
+    "Usual": Record(Usual, "median spread mean std sites growth"),
+    "Detector2": Record(Detector, "extractor levels usual scores", _check_detector),
     "Cascade": Record(Cascade, "models log_gain rate keep"),
     "Denoiser": Record(Denoiser, "model cascade", _check_denoiser),
     "Child": Record(Child, "part down across size beside"),
@@ -148,3 +182,9 @@ _RECORDS = {
     ),
 }
 SCHEMA = Schema({**HIP.records, **_RECORDS}, HIP.functions)
+
+
+def with_features(features: Features) -> Schema:
+    """`SCHEMA` for reading, with the function or weights that a file names but does not hold."""
+    extractor = _RECORDS["Extractor"]._replace(build=functools.partial(restored, features))
+    return SCHEMA._replace(records={**SCHEMA.records, "Extractor": extractor})

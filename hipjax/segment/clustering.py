@@ -4,19 +4,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from hipjax._core.filtering import blur
 from hipjax._core.numerics import pad_to
 from hipjax._core.poses import downconvert
 from hipjax.data import crops, engine
 from hipjax.data.batch import Map, Planes
 from hipjax.data.dequantising import dequantised
-from hipjax.data.inputs import Field, ImageLike
+from hipjax.data.inputs import Field, ImageLike, Images
 from hipjax.data.noise import generator
+from hipjax.features.extractor import Features
 from hipjax.hip import inference
 from hipjax.hip.config import Config
 from hipjax.hip.fit.together import fit_together
 from hipjax.hip.model import Model, at_level
 from hipjax.segment.labelling import blurred
-from hipjax.segment.regions import grown, near, opened
+from hipjax.segment.regions import deciding, grown, of_features, of_pixels, opened
+from hipjax.segment.scribbles import near
 
 ROUNDS = 3
 
@@ -26,6 +29,7 @@ def unsupervised(
     image: ImageLike,
     regions: int,
     *,
+    features: Features = None,
     missing: Field = None,
     config: Config | None = None,
 ) -> Array:
@@ -34,28 +38,29 @@ def unsupervised(
     Places are first clustered by the labels that one model of the whole image gives them. Each
     cluster then gets a model of its own, and the image is labelled again. A region that dies out
     takes over part of another, so there can still be fewer regions than were asked for.
+    With `features`, as in `classify.fit`, their maps take the place of the labels and the models.
     """
     if regions not in range(2, 65):
         raise ValueError(f"regions: expected 2 to 64, got {regions!r}")
-    prepared, config = opened(image, missing, config)
-    (image,) = dequantised(key, prepared).singles()
-    side = crops.side_for([image])
-    pieces = crops.some(generator(key), crops.cut(image, side), crops.most(side, config.channels))
-    rich = Config.paper(levels=3, labels=12).resolved(config.channels)
-    models = fit_together(key, [pieces], rich, side, len(pieces))[0]
-    features = np.moveaxis(np.asarray(engine.apply(_usage, models, prepared, "whole")), -1, 0)
-    random, points = generator(key, 1), features.reshape(len(features), -1).T
+    prepared, config = opened(image, missing, config, features)
+    if features is None:
+        learner, maps = of_pixels(key, prepared, config), _label_usage(key, prepared)
+    else:
+        fit, values = of_features(key, prepared, features)
+        learner, maps = deciding(fit), np.asarray(blur(jnp.moveaxis(values, -1, 0), 2))
+    random, points = generator(key, 1), maps.reshape(len(maps), -1).T
+    height, width = prepared.shapes[0]
     cells, numbers = _clusters(random, points, regions), np.arange(regions)[:, None, None]
     for _ in range(ROUNDS):
-        pixels = cells.reshape(features.shape[1:]).repeat(8, 0).repeat(8, 1)
-        start = pixels[None, : len(image), : image.shape[1]] == numbers
-        labels = grown(key, prepared, config, start, np.zeros_like(start))[1]
+        pixels = cells.reshape(maps.shape[1:]).repeat(8, 0).repeat(8, 1)
+        start = pixels[None, :height, :width] == numbers
+        labels = grown(prepared, learner, start, np.zeros_like(start))[1]
         cells = np.asarray(labels)[::8, ::8].flatten()
         sizes = np.bincount(cells[cells >= 0], minlength=regions)
         if sizes.min() > 0.2 * sizes.mean():
             break
         # Near a border the features are blends, which would pass for a texture of their own.
-        grid = cells.reshape(features.shape[1:])
+        grid = cells.reshape(maps.shape[1:])
         inner = np.any([~near(grid != label, 4) for label in range(regions)], 0).ravel()
         if not inner.any():
             break
@@ -74,6 +79,16 @@ def _best_split(random: np.random.Generator, points: np.ndarray, cells: np.ndarr
         return gain, members[part]
 
     return max(map(split, np.unique(cells[cells >= 0])), key=lambda pair: pair[0])[1]
+
+
+def _label_usage(key: Array, prepared: Images) -> np.ndarray:
+    """`_usage` as `[labels, h, w]`, under one model of the whole image."""
+    (image,) = dequantised(key, prepared).singles()
+    side = crops.side_for([image])
+    pieces = crops.some(generator(key), crops.cut(image, side), crops.most(side, prepared.channels))
+    rich = Config.paper(levels=3, labels=12).resolved(prepared.channels)
+    models = fit_together(key, [pieces], rich, side, len(pieces))[0]
+    return np.moveaxis(np.asarray(engine.apply(_usage, models, prepared, "whole")), -1, 0)
 
 
 def _usage(models: Model, planes: Planes) -> Map:

@@ -7,7 +7,7 @@
 0.900
 """
 
-from hipjax.tree.inference import Inference, infer, log_partition, most_probable
+from hipjax.tree.inference import Inference, infer, log_partition, most_probable, site_terms
 from hipjax.tree.recursions import FLOOR
 
-__all__ = ["FLOOR", "Inference", "infer", "log_partition", "most_probable"]
+__all__ = ["FLOOR", "Inference", "infer", "log_partition", "most_probable", "site_terms"]

@@ -72,6 +72,21 @@ def most_probable(
     return tuple(grid[..., 0] for grid in forest.unpack(tiers.each(lambda x: x[None], labels)))
 
 
+@program()
+def site_terms(
+    log_potentials: Sequence[ArrayLike], transitions: Sequence[ArrayLike]
+) -> tuple[Array, ...]:
+    """Each site's share of `log_partition`, `[..., h, w]` on each level.
+
+    A leaf's is its own marginal log-density. A parent's is what its subtree has beyond its
+    children's.
+    """
+    forest = _Forest(log_potentials, transitions)
+    ups = recursions.upward(forest.log_potentials, forest.transitions)
+    terms = recursions.site_terms(ups, tiers.split(recursions.parent_marginals(forest.table)))
+    return tuple(grid[..., 0] for grid in forest.unpack(tiers.each(lambda x: x[None], terms)))
+
+
 class _Forest:
     """Grids in the layout of the recursions, with all levels padded to one label count."""
 
@@ -85,7 +100,8 @@ class _Forest:
         # Parent labels that do not exist repeat a row, so that their messages are not zero.
         rows = [recursions.floored(jnp.atleast_2d(x).astype(grids[0].dtype)) for x in transitions]
         squares = [pad_to(x, (capacity,))[np.arange(capacity) % len(x)] for x in rows]
-        self.transitions = tiers.split(jnp.stack(squares))
+        self.table = jnp.stack(squares)
+        self.transitions = tiers.split(self.table)
         # Other sites are added to complete the trees on the edges.
         on_grid = self.pack([jnp.ones((*shape[:-1], 1), bool) for shape in self.shapes])
         self.real = tiers.each(lambda x: x[0], on_grid)

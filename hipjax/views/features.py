@@ -49,6 +49,8 @@ def analyse(frame: Frame, units: Units, planes: Array) -> tuple[Features, Array]
     outside = np.ones((1, 1, *frame.size), planes.dtype)
     outside[..., :height, :width] = 0
     rest += -jnp.log(unit) - 0.5 * math.log(2 * math.pi) - 0.5 * outside * pixels**2
+    if not frame.levels:
+        return Features(pixels, pixels[:, None][:, :0]), rest.sum(1)
     (details, coarsest), _ = pyramid.decompose(pixels[..., :height, :width], frame.levels)
     energies, log_slopes = [], 0.0
     for level, (bands, unit) in enumerate(zip(details, units.detail_unit, strict=True)):

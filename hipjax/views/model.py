@@ -34,14 +34,18 @@ class Frame:
         size, channels: of the images; `channels` is None for grey.
         reach: the largest shift, in coarsest pixels.
         turns: whether flips, and quarter or for oblongs half turns, are poses too.
+        depth: 0 for no pyramid. With None it has as many levels as `MOST_SIDE` calls for, or one.
     """
 
     size: tuple[int, int]
     channels: int | None = None
     reach: int = 2
     turns: bool = False
+    depth: int | None = None
 
     def __post_init__(self) -> None:
+        if self.depth not in (None, 0):
+            raise ValueError(f"depth: expected None or 0, got {self.depth}")
         if len(self.size) != 2 or min(self.size) < 2**self.levels or self.reach not in range(9):
             raise ValueError(f"views need images that are not strips, and a reach to 8, got {self}")
 
@@ -51,6 +55,8 @@ class Frame:
 
     @property
     def levels(self) -> int:
+        if self.depth is not None:
+            return self.depth
         return max(math.ceil(math.log2(math.sqrt(math.prod(self.size)) / MOST_SIDE)), 1)
 
     @property

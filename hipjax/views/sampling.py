@@ -10,7 +10,7 @@ from jax import Array
 from hipjax import pyramid
 from hipjax._core.compiling import program
 from hipjax.data.shapes import count_of
-from hipjax.pyramid import Pyramid
+from hipjax.pyramid import BANDS, Pyramid
 from hipjax.views.features import by_pixel, to_pose
 from hipjax.views.model import Views
 
@@ -32,12 +32,19 @@ def _sample(key: Array, views: Views) -> Array:
     view = jax.random.choice(next(keys), len(views.active), p=views.active)
     noise = jax.random.normal(next(keys), views.log_std.shape, dtype)
     coarsest, details = views.means[view] + jnp.exp(views.log_std) * noise, []
-    for level, log_std in enumerate(jnp.split(views.detail_log_std[view], frame.levels)):
+    cells = views.detail_log_std.shape[2:]
+    for level, log_std in enumerate(
+        views.detail_log_std[view].reshape(frame.levels, BANDS, *cells)
+    ):
         std = jnp.exp(by_pixel(frame, log_std, 2 ** (frame.levels - 1 - level))).swapaxes(0, 1)
         squashed = std * jax.random.normal(next(keys), std.shape, dtype)
         details.append(jnp.sinh(squashed) * units.detail_unit[level, :, None, None, None])
     height, width = (n << frame.levels for n in frame.grid)
-    pixels = pyramid.reconstruct(Pyramid(tuple(details), coarsest), (height, width))
+    pixels = (
+        pyramid.reconstruct(Pyramid(tuple(details), coarsest), (height, width))
+        if details
+        else coarsest
+    )
     pixels = to_pose(
         frame, pixels, jax.random.randint(next(keys), (), 0, frame.poses), 2**frame.levels
     )

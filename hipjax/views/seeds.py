@@ -27,6 +27,7 @@ DETAIL_UNIT = 3.0
 """In typical differences of neighbours. A smaller one gives samples wild outliers."""
 
 ANGLES = (0, -12, 12, -6, 6)
+SHIFTS = (0, 0), (-0.4, 0), (0.4, 0), (0, -0.4), (0, 0.4)
 BLURS = (0.0, 0.8, 2.0)
 
 
@@ -35,7 +36,7 @@ class Recipe(NamedTuple):
 
     Attributes:
         reach: see `Frame`.
-        terms: angles are added while views times poses stay within this.
+        terms: angles and shifts are added while views times poses stay within this.
         kept: how much a view keeps of its image's three bands of means, and of its stds.
         log_std, temperature: where tuning starts.
         changes: the most by which tuning alters an image's scale, angle and contrast.
@@ -50,6 +51,7 @@ class Recipe(NamedTuple):
 
 
 UPRIGHT = Recipe(2, 25_000, (0.3, 1.1, 0.7, 0.2), -1.4, 100.0, (0.03, 6, 0.1))
+TINY = Recipe(0, 8_000, (0.8, 1.0, 1.0, 0.2), 0.4, 3.0, (0.0, 0, 0.1))
 ANY_ORIENTATION = Recipe(1, 2_000, (0, 0.1, 0.1, 0.1), 0.0, 30.0, (0.15, 180, 0.3))
 
 
@@ -60,7 +62,7 @@ class Seeds(NamedTuple):
         means, log_stds: `[classes, ...]`.
         bands: `[3, classes, views, ...]`, each view's departure in mean, from fine to smooth.
         departures: `[classes, views, ...]`, and in log-std.
-        owners: `[classes, views]`, the image that each came from; -1 for a spare view.
+        owners: `[classes, views]`, the group of the image that each came from; -1 for a spare view.
         log_std: of the coarsest images about the class means.
     """
 
@@ -83,45 +85,52 @@ def units_of(frame: Frame, images: np.ndarray) -> Units:
     for level in range(frame.levels):
         step = 2**level
         details.append(np.abs(squashed[:, step:] - squashed[:, :-step]).mean((0, 1, 2)) + 1e-3)
-    return Units(*jax.device_put((centre, unit, DETAIL_UNIT * np.array(details))))
+    return Units(
+        *jax.device_put(
+            (centre, unit, DETAIL_UNIT * np.array(details, unit.dtype).reshape(-1, len(unit)))
+        )
+    )
 
 
 def choose_views(
     random: np.random.Generator, frame: Frame, labels: np.ndarray, terms: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each class, the images `[classes, views]` that become views, and their angles."""
+    """For each class, the images `[classes, views]` that become views, and their poses."""
     counts = np.bincount(labels)
     angles = np.arange(0, 720 // len(frame.symmetries), 15) if frame.turns else np.array(ANGLES)
+    # Without a pyramid, a whole pixel is a large step, so views also lie between pixels.
+    shifts = [(0, 0)] if frame.levels else SHIFTS
+    choices = np.array([(*shift, 1, angle) for angle in angles for shift in shifts], np.float32)
     affordable = max(terms // frame.poses // len(counts), 1)
     least = 1 if frame.turns else min(int(counts.max()), MOST_VIEWS // len(counts))
-    size = max(min(affordable, int(counts.max()) * len(angles)), least)
-    owners, turned = np.full((len(counts), size), -1), np.zeros((len(counts), size), np.float32)
+    size = max(min(affordable, int(counts.max()) * len(choices)), least)
+    owners, poses = np.full((len(counts), size), -1), np.tile(choices[0], (len(counts), size, 1))
     for label, count in enumerate(counts.tolist()):
         members = random.permutation(np.flatnonzero(labels == label))
-        slots = np.arange(min(size, count * len(angles)))
-        owners[label, slots], turned[label, slots] = members[slots % count], angles[slots // count]
-    return owners, turned
+        slots = np.arange(min(size, count * len(choices)))
+        owners[label, slots], poses[label, slots] = members[slots % count], choices[slots // count]
+    return owners, poses
 
 
-def moved(planes: Array, poses: Array) -> Array:
-    """Images `[N, channels, H, W]`, each at its own pose. Interpolating would smooth the grain."""
+def moved(frame: Frame, planes: Array, poses: Array) -> Array:
+    """Images `[N, channels, H, W]`, each at its own pose. Interpolating would smooth details."""
     places = source(poses, planes.shape[2:], planes.shape[2:])
-    move = functools.partial(warp, order=0, mode="reflect")
+    move = functools.partial(warp, order=0 if frame.levels else 1, mode="reflect")
     return jnp.moveaxis(jax.vmap(move, (0, 1))(jnp.moveaxis(planes, 1, -1), places), -1, 1)
 
 
 @program()
 def seeds_of(
-    frame: Frame, units: Units, planes: Array, owners: Array, angles: Array, pooling: float
+    frame: Frame, units: Units, planes: Array, owners: Array, poses: Array, pooling: float
 ) -> Seeds:
     dtype, still = units.centre.dtype, dataclasses.replace(frame, reach=0, turns=False)
 
-    def of_views(owners: Array, angles: Array) -> tuple[None, Features]:
-        poses = jnp.stack([0 * angles, 0 * angles, 1 + 0 * angles, angles], 1).astype(dtype)
-        found = features.analyse(frame, units, moved(planes[owners].astype(dtype), poses))[0]
+    def of_views(owners: Array, poses: Array) -> tuple[None, Features]:
+        images = moved(frame, planes[owners].astype(dtype), poses.astype(dtype))
+        found = features.analyse(frame, units, images)[0]
         return None, jax.tree.map(lambda x: x[:, 0], features.posed(still, found))
 
-    found = chunks.map_items(of_views, (owners.ravel(), angles.ravel()), planes[0].size)[1]
+    found = chunks.map_items(of_views, (owners.ravel(), poses.reshape(-1, 4)), planes[0].size)[1]
     coarsest, energy = (x.reshape(*owners.shape, *x.shape[1:]) for x in found)
     shares = divide((owners >= 0).astype(dtype), (owners >= 0).sum(1, dtype, keepdims=True))
 
@@ -182,9 +191,9 @@ def views_of(frame: Frame, seeds: Seeds, free: dict[str, PyTree]) -> Views:
     return Views(frame, units, means, log_std, details, (seeds.owners >= 0).astype(means.dtype))
 
 
-def held_out_scores(views: Views, seeds: Seeds, found: Features, numbers: Array) -> Array:
-    """`density.scores` without the views of each image itself, unless its class has no others."""
+def held_out_scores(views: Views, seeds: Seeds, found: Features, groups: Array) -> Array:
+    """`density.scores` without the views of each image's group, unless its class has no others."""
     joint = density.scores(density.linear_form(views), found)
-    own = seeds.owners[None] == numbers[:, None, None]
+    own = seeds.owners[None] == groups[:, None, None]
     own &= ((seeds.owners[None] >= 0) & ~own).any(-1, keepdims=True)
     return jnp.where(own[:, None], -jnp.inf, joint)

@@ -46,7 +46,9 @@ def fit_together(
         functools.partial(engine.add_up, tiles=last, channels=config.channels, mesh=None), config
     )
     problem, blanks = _Stack(tiles), _repeated(len(groups), blank)
-    models = _initial(key, blanks, _statistics(blanks, problem.tiles))
+    if not np.asarray((first := _statistics(blanks, problem.tiles)).values).all():
+        raise ValueError("images: in some class, too few neighbouring pixels hold data")
+    models = _initial(key, blanks, first)
     models, history = train([EM(10)], models, problem, progress=False)
     return models, float(history.objective[-1])
 

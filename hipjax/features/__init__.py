@@ -1,0 +1,1 @@
+"""Feature maps of images, and the densities on them that the recognition tasks use."""
