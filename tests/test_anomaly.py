@@ -2,14 +2,15 @@ import json
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import ndimage
-from skimage import data
+from skimage import data, draw
 
 import hipjax as hj
 from hipjax import anomaly
-from tests.helpers import assert_close
+from tests.helpers import assert_close, slow
 from tests.io.test_folders import fill
 
 TILES = data.gravel().reshape(8, 64, 8, 64).swapaxes(1, 2).reshape(64, 64, 64)
@@ -22,6 +23,13 @@ def blemished(images):
     return images
 
 
+def edges(images):
+    """A user's own features."""
+    both = abs(jnp.diff(images, axis=1))[:, :, 1:], abs(jnp.diff(images, axis=2))[:, 1:]
+    maps = jnp.stack([*both, images[:, 1:, 1:]], -1)
+    return jax.image.resize(maps, (len(maps), *(n // 8 for n in images.shape[1:]), 3), "linear")
+
+
 @pytest.fixture(scope="module")
 def det(key):
     return anomaly.fit(key, NORMAL)
@@ -30,7 +38,7 @@ def det(key):
 def test_finds_defects_at_about_the_stated_rate_of_false_alarms(det):
     limit = anomaly.threshold(det, 0.1)
     # Thirty-two images cannot pin a rate down, so this takes all their flips and turns. The
-    # threshold errs on the high side, since it comes from detectors of two thirds of the images.
+    # threshold errs on the high side, since it comes from trees of fewer images.
     turned = np.concatenate([np.rot90(x, n, (1, 2)) for x in (NEW, NEW.mT) for n in range(4)])
     assert 0.01 < (anomaly.score(det, turned) > limit).mean() < 0.15
     assert (anomaly.score(det, blemished(NEW)) > limit).mean() > 0.9
@@ -43,6 +51,51 @@ def test_finds_defects_at_about_the_stated_rate_of_false_alarms(det):
 def test_blank_and_blurred_images_are_unusual(det):
     for plain in (0 * NEW, 0 * NEW + 128, ndimage.gaussian_filter(NEW, (0, 1.5, 1.5))):
         assert anomaly.score(det, plain).min() > anomaly.threshold(det, 0.01)
+
+
+def test_finds_a_thin_scratch_and_images_from_another_source(det):
+    scratched, (rows, columns) = NEW.copy(), draw.line(10, 8, 50, 56)
+    scratched[:, rows, columns] = scratched[:, rows + 1, columns] = 255
+    grass = data.grass()[:256].reshape(4, 64, 8, 64).swapaxes(1, 2).reshape(NEW.shape)
+    for images in (scratched, grass):
+        assert (anomaly.score(det, images) > anomaly.threshold(det)).mean() > 0.9
+
+
+def test_other_units_are_refused(det):
+    with pytest.raises(ValueError, match="other units"):
+        anomaly.score(det, NEW / 255)
+    assert anomaly.score(det, NEW / 255, any_units=True).min() > anomaly.threshold(det)
+
+
+def test_copies_and_a_blank_frame_do_no_harm(key):
+    images = NORMAL[np.arange(32) // 2]
+    images[0] = 0
+    det = anomaly.fit(key, images)
+    assert len(det.scores) == 31
+    assert (anomaly.score(det, NEW) > anomaly.threshold(det)).mean() < 0.2
+    assert (anomaly.score(det, blemished(NEW)) > anomaly.threshold(det)).mean() > 0.9
+
+
+@pytest.mark.slow
+def test_false_alarms_do_not_grow_with_the_area(key, rng):
+    def field(*shape):
+        return np.float32(
+            ndimage.gaussian_filter(rng.normal(size=shape), (0, 1.5, 1.5), mode="wrap")
+        )
+
+    det = anomaly.fit(key, field(200, 64, 64))
+    for side in (64, 256):
+        rate = (anomaly.score(det, field(128, side, side)) > anomaly.threshold(det, 0.1)).mean()
+        assert 0.02 < rate < 0.2
+
+
+@pytest.mark.parametrize("features", [slow(edges), "resnet18", slow("dinov2")])
+def test_other_features_through_a_file_and_under_jit(features, key, tmp_path):
+    hj.save(tmp_path / "a", anomaly.fit(key, NORMAL, features=features))
+    det = hj.load(tmp_path / "a", features=features if callable(features) else None)
+    scores = jax.jit(jax.vmap(anomaly.score, (None, 0)))(det, np.stack([NEW, blemished(NEW)]))
+    rates = (scores > anomaly.threshold(det)).mean(1)
+    assert rates[0] < 0.2 < 0.8 < rates[1]
 
 
 @pytest.mark.slow
@@ -69,9 +122,15 @@ def test_padding_masks_vmap_and_files(det, tmp_path):
 
 
 def test_commands(hipjax):
-    assert hipjax("anomaly", "fit", fill(Path("good"), list(NORMAL)), "-o", "d.npz")[0] == 0
-    fill(Path("new"), [NEW[3], blemished(NEW[3])])
-    records = json.loads(hipjax("anomaly", "score", "d.npz", "new", "--json", "--overlays", "o")[1])
+    fill(Path("parts/tile/train/good"), list(NORMAL))
+    fill(Path("parts/tile/test/mixed"), [NEW[3], blemished(NEW[3])])
+    fill(Path("parts/tile/ground_truth/mixed"), [blemished(0 * NEW[3])])
+    assert "train/good" in hipjax("anomaly", "fit", "parts", "-o", "d.npz")[2]
+    assert "from 32 images" in hipjax("anomaly", "fit", "parts/tile", "-o", "d.npz")[2]
+    assert "filters" in hipjax("inspect", "d.npz", "-o", "d.png")[1]
+    records = json.loads(
+        hipjax("anomaly", "score", "d.npz", "parts/tile", "--json", "--overlays", "o")[1]
+    )
     assert [r["unusual"] for r in records] == [False, True]
     np.testing.assert_allclose([records[1]["y"], records[1]["x"]], (26, 42), atol=10)
     assert len(list(Path("o").iterdir())) == 2

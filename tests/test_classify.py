@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hipjax import classify
 from hipjax._core import thresholds
 from tests.helpers import assert_close, assert_finite
 from tests.io.test_folders import fill
+from tests.test_anomaly import edges
 
 SMALL = hj.Config.paper(2, 2)
 
@@ -72,8 +74,13 @@ def test_log_proba_is_bayes_rule_on_densities_that_can_be_sampled(case, key):
     )
     log_probs = np.stack([module.log_prob(x, asked) for x in densities], 1).astype(float)
     assert_close(classify.class_log_prob(clf, asked), log_probs)
+    values = asked[0].size
+    if clf.pooled:  # Its Gaussians decide.
+        alone = dataclasses.replace(clf, densities=None, background=None)
+        log_probs = np.asarray(classify.class_log_prob(alone, asked), float)
+        values = len(clf.pooled.gaussians.centre)
     logits = (log_probs + np.asarray(clf.calibration.bias)) / (
-        1 + float(clf.calibration.temperature_slope) * asked[0].size
+        1 + float(clf.calibration.temperature_slope) * values
     )
     priors = np.array([0.7, 0.2, 0.1])
     assert_close(
@@ -82,7 +89,7 @@ def test_log_proba_is_bayes_rule_on_densities_that_can_be_sampled(case, key):
         1e-3,
     )
     drawn = module.sample(key, densities[1], len(asked) if clf.kind == "objects" else asked.shape)
-    assert (classify.log_proba(clf, drawn).argmax(1) == 1).mean() > 0.9
+    assert (classify.class_log_prob(clf, drawn).argmax(1) == 1).mean() > 0.9
 
 
 def test_evidence_vmap_and_files(case, tmp_path):
@@ -127,14 +134,59 @@ def test_one_image_in_a_class_unequal_classes_and_mixed_sizes(key, rng, compilat
 def test_mistakes(key, rng):
     images = shapes(rng, np.arange(12) % 2)
     for arguments, message in [
-        ((images, [0, 2] * 6), "class 1 has no images"),
         ((images, [0] * 12), "two or more classes"),
         ((images, [0.5, 1] * 6), "expected 12 integers"),
-        (([images[0][1:], *images[1:]], [0, 1] * 6), "need one size"),
         ((np.where(images > 170, np.nan, images), [0, 1] * 6), "holds NaN"),
     ]:
         with pytest.raises(ValueError, match=message):
             classify.fit(key, *arguments)
+    with pytest.raises(ValueError, match="need one size"):
+        classify.fit(key, [images[0][1:], *images[1:]], [0, 1] * 6, kind="objects")
+
+
+def test_any_labels_and_copies(case, key, rng):
+    labels = np.arange(30) // 10
+    images = shapes(rng, labels) if case[0].kind == "objects" else patches(rng, labels, 0)
+    images[1::2], (_, asked, truth) = images[::2], case
+    for names in (np.array([7, -1, 3]), np.array(["b", "c", "a"])):
+        clf = classify.fit(key, images, names[labels])
+        found = np.asarray(classify.predict(clf, asked, 0.05).label)[truth < 3]
+        assert clf.kind == case[0].kind
+        assert (
+            np.array([*clf.names, ""])[found] == names.astype(str)[truth[truth < 3]]
+        ).mean() > 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["scale bar", "grain", "saturation", "masks"])
+def test_textures_are_told_apart_and_accepted_despite(fault, key, rng):
+    labels, truth = np.arange(48) % 3, np.arange(96) % 3
+    images = np.concatenate([patches(rng, labels, 0), patches(rng, truth, 0)])
+    match fault:
+        case "scale bar":
+            images[:, 26:29, 16:30] = 255
+        case "grain":
+            images = np.float32(images + rng.normal(0, 20, images.shape))
+        case "saturation":
+            images[:, :, :12] = 255
+        case "masks":
+            images = np.ma.array(images)
+            images[:24:3, 2:] = np.ma.masked
+    found = classify.predict(classify.fit(key, images[:48], labels), images[48:], 0.05)
+    assert (found.log_proba.argmax(1) == truth).mean() > 0.85
+    assert (found.label < 0).mean() < 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", ["resnet18", "dinov2", edges])
+def test_features(features, key, rng, tmp_path):
+    labels, truth = np.arange(48) % 3, np.arange(96) % 3
+    hj.save(tmp_path / "a", classify.fit(key, patches(rng, labels, 0), labels, features=features))
+    clf, asked = hj.load(tmp_path / "a", features=features), patches(rng, truth, 1)
+    found = jax.jit(jax.vmap(classify.log_proba, (None, 0)))(clf, asked)
+    assert (found.argmax(1) == truth).mean() > 0.9
+    assert_close(classify.log_proba(clf, asked), found, 1e-3)
+    assert (classify.evidence(clf, asked).sum((1, 2)).argmax(1) == truth).mean() > 0.9
 
 
 def test_thresholds_have_their_rate(rng):
@@ -181,6 +233,8 @@ def test_what_would_mislead_is_refused(case, hipjax, key):
     hj.save("bare.npz", clf)
     fill(Path(), [asked[0].astype(np.uint16) * 257], ["deep.png"])
     assert "other units" in hipjax("classify", "predict", "bare.npz", "deep.png")[2]
+    with pytest.raises(ValueError, match="other units"):
+        classify.predict(clf, asked / 255)
     if clf.kind == "textures":
         with pytest.raises(ValueError, match="holds NaN"):
             hj.segment.label_map(clf, np.where(asked[0] > 120, np.nan, asked[0]))

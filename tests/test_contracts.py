@@ -120,6 +120,9 @@ ROWS = {
     "classify.evidence, textures": Row("textures", classify.evidence, True, tolerance=1e-4),
     "segment.label_map": Row("textures", hj.segment.label_map, True),
     "anomaly.score_map": Row("detector", anomaly.score_map, True, tolerance=1e-4),
+    "anomaly.score_map, features": Row("tree", anomaly.score_map, True, tolerance=1e-4),
+    "classify.membership, features": Row("pooled", classify.membership, True, tolerance=1e-3),
+    "segment.label_map, features": Row("pooled", hj.segment.label_map, True),
     "restore.estimate_sigma": Row("denoiser", lambda _, x: restore.estimate_sigma(x), factor=256),
     "restore.denoise": Row(
         "denoiser",
@@ -140,6 +143,7 @@ SIMILAR = {
     *("classify.evidence, objects", "views.log_prob", "restore.inpaint", "restore.deblur"),
     *("restore.fuse", "restore.upscale", "init", "pixel_log_prob", "most_probable_labels"),
     *("classify.membership, textures", "anomaly.score_map"),
+    *(name for name in ROWS if name.endswith("features")),
 }
 HARD = {
     "zeros": 0 * IMAGES[0],
@@ -151,7 +155,8 @@ HARD = {
 
 @functools.cache
 def stored():
-    return hj.load(Path(__file__).with_name("formats") / "version1.npz")
+    folder = Path(__file__).with_name("formats")
+    return hj.load(folder / "version1.npz") | hj.load(folder / "version2-features.npz")
 
 
 @pytest.fixture(params=[slow(name) if name in SIMILAR else name for name in ROWS])

@@ -19,7 +19,8 @@ NARROW, WIDE = (6, 16), 32
 
 CHANCE, WIDE_WEIGHT = 1.5, 0.25
 """Narrow blurs have many places at which to be high by chance, so they count only beyond this many
-deviations. Below that the map is the wide blur's, which outlines large defects better."""
+deviations. Below that the map is a share of the wide blur's, which outlines large defects better.
+That varies with exposure, and so counts in full only beyond twice as many."""
 
 
 class Usual(NamedTuple):
@@ -73,7 +74,8 @@ def scores(scan: Scan, usual: Usual, surprise: Planes) -> Array:
     """`[N, h, w]`."""
     z = standardised(cues(scan, usual, surprise), usual.mean, usual.std, surprise.extent)
     sites = jnp.maximum(surprise.observed.sum((1, 2), z.dtype), 1)[:, None, None]
-    found = jnp.maximum(z[:, :-1].max(1) - CHANCE, WIDE_WEIGHT * z[:, -1])
+    wide = jnp.maximum(WIDE_WEIGHT * z[:, -1], z[:, -1] - 2 * CHANCE)
+    found = jnp.maximum(z[:, :-1].max(1) - CHANCE, wide)
     return found - usual.growth * jnp.log(sites / usual.sites)
 
 

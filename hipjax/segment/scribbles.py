@@ -17,6 +17,8 @@ def from_picture(picture: ArrayLike) -> tuple[np.ndarray, list[str]]:
     """
     pixels = np.ma.atleast_3d(picture)
     drawn = ~holes(pixels)
+    if not drawn.any():
+        raise ValueError("scribbles: the picture is wholly clear")
     colours, which, counts = np.unique(
         pixels.filled(0)[drawn], axis=0, return_inverse=True, return_counts=True
     )
@@ -27,10 +29,12 @@ def from_picture(picture: ArrayLike) -> tuple[np.ndarray, list[str]]:
             grid != counts.argmax(),
             counts * (np.arange(len(counts)) != counts.argmax()),
         )
-    # A soft brush leaves a fringe of blended colours, none of them common or solid.
+    # A soft brush leaves a fringe of blended colours, none solid, and none common away from it.
     blocks = np.lib.stride_tricks.sliding_window_view(np.pad(grid, 1, "edge"), (3, 3))
     is_solid = np.isin(np.arange(len(counts)), grid[np.ptp(blocks, (2, 3)) == 0])
-    is_class = (counts > 0) & (is_solid | (counts >= 0.03 * counts.max(initial=0)))
+    is_solid &= counts > 0
+    free = np.bincount(grid[drawn & ~near(drawn & is_solid[grid], 2)], minlength=len(counts))
+    is_class = is_solid | (free > 0.03 * counts.max())
     while 0 < is_class.sum() <= MOST_CLASSES:  # A thin stroke is neither, but lies apart.
         apart = grid[drawn & ~near(drawn & is_class[grid], FRINGE)]
         if len(apart) < 4:

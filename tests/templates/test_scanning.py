@@ -10,7 +10,7 @@ import pytest
 
 import hipjax as hj
 from hipjax.templates import Design, Poses, find, scan
-from tests.helpers import assert_close
+from tests.helpers import assert_close, slow
 from tests.io.test_folders import fill
 
 
@@ -41,6 +41,15 @@ def test_find_gives_the_centres(mix, planted, rng):
     assert found.template[0] != found.template[1]
     assert found.log_ratio[1] > 0 > found.log_ratio[2]
     assert scan(mix, np.zeros((40, 50))).log_ratio.max() < 0
+
+
+@pytest.mark.parametrize("scale", [2, slow(3)])
+def test_find_searches_scales(mix, planted, rng, scale):
+    image = scene(planted[0], rng).repeat(scale, 0).repeat(scale, 1)
+    found = find(mix, image + rng.normal(0, 5, image.shape), 3)
+    places = sorted(zip(found.row[:2].tolist(), found.column[:2].tolist(), strict=True))
+    np.testing.assert_allclose(places, scale * np.array([(13, 33), (28, 7)]) - 0.5, atol=scale)
+    np.testing.assert_allclose(found.scale[:2], scale, 0.2)
 
 
 @pytest.mark.slow
