@@ -1,4 +1,4 @@
-"""Classification, segmentation and defects. Run it as `python -m benchmarks.recognition`."""
+"""Classification and segmentation. Run it as `python -m benchmarks.recognition`."""
 
 import argparse
 import csv
@@ -11,7 +11,9 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 from scipy import ndimage, optimize
+from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
+from sklearn.neighbors import KNeighborsClassifier
 
 import hipjax as hj
 from benchmarks import rivals
@@ -38,6 +40,9 @@ class Chips:
         self.column = {name: np.array([r[name] for r in rows]) for name in rows[0]}
         crops = [hj.radar.centre_crop(hj.io.read(data / "mstar" / r["file"]), 64) for r in rows]
         self.images = hj.radar.normalise_gain(hj.radar.root_magnitude(np.stack(crops)))
+        # The chips are dark, so rounding has left flat patches, which a HIP model would learn.
+        noisy = hj.dequantise(KEY, np.stack(crops)) + 0.5
+        self.dequantised = np.asarray(hj.radar.normalise_gain(hj.radar.root_magnitude(noisy)))
         self.labels, serial = self.column["label"].astype(int), self.column["serial"]
         usual, is_test = (
             ~np.isin(serial, ["9563", "9566", "812", "s7"]),
@@ -77,40 +82,78 @@ def ten_way(data):
             method(images[chosen], labels[chosen], images[chips.test]).argmax(1) == truth
         )
 
-    row(
-        "ten chips, first azimuth at 0, 9, 18, 27",
-        *(accuracy(ours, chips.ten(x)) for x in (0, 9, 18, 27)),
-    )
-    for name, model in {"ten": clf, "all": fit(images[chips.train], labels[chips.train])}.items():
-        verdict = hj.classify.predict(model, asked, 0.05)
-        found = (
-            np.mean(verdict.log_proba.argmax(1) == truth),
-            np.exp(verdict.log_proba.max(1)).mean(),
-        )
-        row(
-            f"{name}: accuracy, mean confidence, rejected at 0.05",
-            *found,
-            np.mean(verdict.label < 0),
-        )
-        print(f"{np.sum(verdict.log_proba.argmax(1) != truth)} errors in {len(truth)}")
+    for offset in (0, 9, 18, 27):
+        ten = chips.ten(offset)
+        judged(f"ten chips from {offset} degrees", fit(images[ten], labels[ten]), asked, truth)
+    judged("all chips", fit(images[chips.train], labels[chips.train]), asked, truth)
     masks = hj.radar.centre_crop(np.load(data / "mstar" / "masks128.npz")["masks"], 64)
     # One mask for all chips, since a chip's own outline would give its class away.
     covered = ndimage.binary_dilation((masks[chips.train] > 0).mean(0) > 0.001, iterations=2)
     clutter = hj.radar.normalise_gain(np.where(covered, 0, images), missing=covered)
-    row(f"clutter alone ({1 - covered.mean():.0%} of pixels), ten", accuracy(ours, ten, clutter))
-    own = rivals.paper_hip, rivals.hip_with_position
-    for method in (*own, rivals.correlation, rivals.hog_svm, rivals.small_cnn):
-        row(getattr(method, "__name__", "hog_svm") + ", ten", accuracy(method, ten))
+    row(
+        f"clutter alone ({1 - covered.mean():.0%} of pixels), ten",
+        accuracy(ours, chips.ten(), clutter),
+    )
+
+
+def rivals_ten_way(data):
+    chips = Chips(data)
+    ten, truth = chips.ten(), chips.labels[chips.test]
+    for method in (rivals.hip_with_position, rivals.correlation, rivals.hog_svm, rivals.small_cnn):
+        scores = method(chips.images[ten], chips.labels[ten], chips.images[chips.test])
+        row(getattr(method, "__name__", "hog_svm"), np.mean(scores.argmax(1) == truth))
+
+
+def paper(data):
+    """The paper's model on ten chips a class, tested on every other chip."""
+    chips = Chips(data)
+    ten, test, three = chips.ten(), chips.test[1::2], chips.paper_test[1::2]
+    shifts = (0, 0), (1, 3), (2, 6), (3, 1), (4, 4), (5, 7), (6, 2), (7, 5)
+    cases = {
+        "as they are": (chips.images, shifts[:1]),
+        "dequantised": (chips.dequantised, shifts[:1]),
+        "dequantised, at eight shifts": (chips.dequantised, shifts),
+    }
+    for name, (images, own) in cases.items():
+        given = np.concatenate([np.roll(images[ten], shift, (1, 2)) for shift in own])
+        found = rivals.paper_hip(
+            given, np.tile(chips.labels[ten], len(own)), images[np.r_[test, three]]
+        )
+        scores, truth = found[len(test) :], chips.labels[three]
+        pairs = ((a, b, np.isin(truth, (a, b))) for a, b in itertools.combinations(range(3), 2))
+        areas = (
+            roc_auc_score(truth[m] == a, (scores[:, a] - scores[:, b])[m]) for a, b, m in pairs
+        )
+        row(name, np.mean(found[: len(test)].argmax(1) == chips.labels[test]), *areas)
+
+
+def judged(name, clf, asked, truth):
+    found = hj.classify.predict(clf, asked, 0.05)
+    right, confidence = found.log_proba.argmax(1) == truth, np.exp(found.log_proba.max(1))
+    row(
+        f"{name}: accuracy, confidence, rejected",
+        right.mean(),
+        confidence.mean(),
+        np.mean(found.label < 0),
+    )
+
+
+def digits(_):
+    """Settings were chosen on the draws 1 to 5."""
+    images, labels = load_digits().images, load_digits().target
+    for seed in (0, 6, 7, 8):
+        first, last = np.split(np.random.default_rng(seed).permutation(len(labels)), [300])
+        judged(
+            f"digits, draw {seed}", fit(images[first], labels[first]), images[last], labels[last]
+        )
+        nearest = KNeighborsClassifier(1).fit(images[first].reshape(-1, 64), labels[first])
+        row("  nearest neighbour", nearest.score(images[last].reshape(-1, 64), labels[last]))
 
 
 def three_way(data):
     """The paper's experiment. The jack-knife leaves out one of the ten aspects at a time."""
     chips = Chips(data)
-    ten, asked, truth = (
-        chips.ten()[:30],
-        chips.images[chips.paper_test],
-        chips.labels[chips.paper_test],
-    )
+    ten, truth = chips.ten()[:30], chips.labels[chips.paper_test]
     pairs, figure = (
         list(itertools.combinations(range(3), 2)),
         Figure((9, 3.4), layout="constrained"),
@@ -123,7 +166,8 @@ def three_way(data):
         )
 
     def measured(method, chosen):
-        scores = method(chips.images[chosen], chips.labels[chosen], asked)
+        images = chips.dequantised if method is rivals.paper_hip else chips.images
+        scores = method(images[chosen], chips.labels[chosen], images[chips.paper_test])
         scores, members = scores if isinstance(scores, tuple) else (scores, scores)
         both = [np.isin(truth, pair) for pair in pairs]
         curves = [
@@ -203,10 +247,15 @@ def textures(data):
         whole.reshape(112, 2, 2, 64, 4, 64).transpose(1, 0, 2, 4, 3, 5).reshape(2, -1, 64, 64)
     )
     labels = np.repeat(np.arange(112), 8)
-    verdict = hj.classify.predict(fit(top, labels), bottom, 0.05)
-    found = np.mean(verdict.log_proba.argmax(1) == labels), np.exp(verdict.log_proba.max(1)).mean()
-    row("Brodatz: accuracy, mean confidence, rejected at 0.05", *found, np.mean(verdict.label < 0))
-    row("LBP, SVM", np.mean(rivals.lbp_svm(top, labels, bottom).argmax(1) == labels))
+    right = np.arange(len(labels)) % 4 >= 2  # Settings were chosen on the left.
+    for features in (None, "resnet18", "dinov2"):
+        judged(
+            f"Brodatz, {features}",
+            fit(top, labels, features=features),
+            bottom[right],
+            labels[right],
+        )
+    row("LBP, SVM", np.mean(rivals.lbp_svm(top, labels, bottom[right]).argmax(1) == labels[right]))
 
 
 def mosaics(data):
@@ -233,35 +282,10 @@ def mosaics(data):
     row("Outex, unsupervised: mean, least", np.mean(right), min(right))
 
 
-def defects(data):
-    folder = data / "magnetic_tile"
-    with (folder / "index.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    good, bad = ([r for r in rows if (r["class"] == "free") == kind] for kind in (True, False))
-    start = time.perf_counter()
-    det = hj.anomaly.fit(KEY, [hj.io.read(folder / r["file"]) for r in good[::2]], progress=False)
-    print(f"fit in {time.perf_counter() - start:.0f} s")
-    asked = good[1::2] + bad
-    maps = hj.anomaly.score_map(det, [hj.io.read(folder / r["file"]) for r in asked])
-    masks = [
-        hj.io.read(folder / r["mask"]) > 0 if r["mask"] else m < -np.inf
-        for r, m in zip(asked, maps, strict=True)
-    ]
-    scores, truth = np.array([m.max() for m in maps]), np.arange(len(asked)) >= len(good[1::2])
-    pixels = (np.concatenate([x.ravel()[::7] for x in arrays]) for arrays in (masks, maps))
-    alarms = scores > hj.anomaly.threshold(det, 0.05)
-    areas = roc_auc_score(truth, scores), roc_auc_score(*pixels)
-    row(
-        "image, pixel; alarms at 0.05 on good, on bad",
-        *areas,
-        alarms[~truth].mean(),
-        alarms[truth].mean(),
-    )
-
-
 if __name__ == "__main__":
     tasks = {
-        task.__name__: task for task in (ten_way, three_way, aircraft, textures, mosaics, defects)
+        task.__name__: task
+        for task in (ten_way, rivals_ten_way, three_way, paper, aircraft, digits, textures, mosaics)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="laid out as docs/benchmarks.md says")

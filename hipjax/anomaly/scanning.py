@@ -14,7 +14,7 @@ from hipjax.data.batch import Planes
 PLACES = 24
 """What is usual is kept at this many places each way, spread over an image whatever its size."""
 
-NARROW, WIDE = (6, 16), 32
+NARROW, WIDE = (6, 12), 32
 """The deviations of the blurs, in pixels."""
 
 CHANCE, WIDE_WEIGHT = 1.5, 0.25
@@ -27,7 +27,7 @@ class Usual(NamedTuple):
     """What normal images give.
 
     Attributes:
-        median, spread: `[2]`, of their surprise on the finest level, and on all levels.
+        median, spread: `[2]`, of their surprise on the finest level, and on those above.
         mean, std: `[3, PLACES, PLACES]`, of their `cues`.
         sites, growth: their peaks rise by `growth` with the log of their area. A map is lowered or
             raised to that of an image of this many sites.
@@ -48,8 +48,8 @@ class Scan:
 
     Attributes:
         stride: its sites' side in pixels.
-        is_relative: whether the narrow blurs are about the image's own mean, and the narrowest
-            on the finest level. Filters need that, since they respond to all of a rough image.
+        is_relative: whether the narrow blurs are about the image's own mean. Filters need that,
+            since they respond to all of a rough image.
     """
 
     stride: int
@@ -57,12 +57,12 @@ class Scan:
 
 
 def cues(scan: Scan, usual: Usual, surprise: Planes) -> Array:
-    """`[N, 3, h, w]`: the narrow blurs and the wide one."""
+    """`[N, 3, h, w]`: a narrow blur of the finest level, one of the others, and a wide one of all."""
     median, spread = (x[None, :, None, None] for x in (usual.median, usual.spread))
     weights = surprise.observed[:, None].astype(surprise.pixels.dtype)
     # The few wild sites of normal images would otherwise set the deviations.
-    finest, total = jnp.split(jnp.arcsinh((surprise.pixels - median) / spread) * weights, 2, 1)
-    narrow = [total, total]
+    finest, above = jnp.split(jnp.arcsinh((surprise.pixels - median) / spread) * weights, 2, 1)
+    narrow, total = [finest, above], finest + above
     if scan.is_relative:
         own = (divide(x.sum((2, 3)), weights.sum((2, 3)))[..., None, None] for x in (finest, total))
         narrow = [finest - next(own), total - next(own) / 2]

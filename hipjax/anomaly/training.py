@@ -83,7 +83,8 @@ def fit(
 
     def last_round(state: PyTree, _: StepContext) -> tuple[Detector, float, None]:
         kept, scores, usual = jax.device_get(state)
-        levels, objective = forests.fitted(key, forest, kept)
+        # From as many trees as each fold had, or new images would score lower than held-out ones.
+        levels, objective = forests.fitted(key, forest, kept, 1 - 1 / _fold_count(groups[kept]))
         return Detector(extractor, levels, *jax.device_put((usual, scores[kept]))), objective, None
 
     phases = [Rounds("folds", 3, one_round), Rounds("detector", 1, last_round)]
@@ -116,12 +117,16 @@ def _least_unusual(scores: np.ndarray, groups: np.ndarray, length: int) -> np.nd
     return np.sort(order[: max(min(length, max(ordinary, round(0.75 * len(scores)))), second + 1)])
 
 
+def _fold_count(groups: np.ndarray) -> int:
+    """More for few images, of which each fold can then spare fewer."""
+    return min(max(192 // len(groups), 4), 8, len(np.unique(groups)))
+
+
 def _cross_validated(
     key: Array, scan: Scan, forest: Forest, groups: np.ndarray, kept: np.ndarray
 ) -> tuple[np.ndarray, Usual, float]:
     """Each image's score where it was not seen, what is usual for the `kept`, and the objective."""
-    # With few images, a tree of half of them would be much worse than that of all.
-    count = min(max(192 // len(kept), 4), 8, len(np.unique(groups[kept])))
+    count = _fold_count(groups[kept])
     folds = groups % count
     folds[kept] = duplicates.folds_of(generator(key, 2), groups[kept], count)
     found: dict[int, np.ndarray] = {}

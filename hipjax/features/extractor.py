@@ -162,12 +162,12 @@ def levels_of(extractor: Extractor, planes: Planes) -> tuple[list[Array], list[A
     for level in levels[1:]:
         below = counted[-1][:, None]
         counted.append(_shares(below, 2, level.weights.dtype) > 0)
-    values = [x.values if extractor.name == FILTERS else _smoothed(x) for x in levels]
-    return values, counted, stride
+    above = [x.values if extractor.name == FILTERS else _smoothed(x) for x in levels[1:]]
+    return [levels[0].values, *above], counted, stride
 
 
 def _smoothed(sites: Sites) -> Array:
-    """One site's activations are too noisy for a Gaussian."""
+    """Steadier than one site's activations. The finest level is left sharp, for small defects."""
     planes = jnp.moveaxis(sites.values, -1, 1)
     return jnp.moveaxis(weighted_blur(planes, sites.weights[:, None], 0.8), 1, -1)
 

@@ -1,5 +1,6 @@
 """The feature maps of training images, kept on the host as single trees."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -59,12 +60,15 @@ def forest_of(extractor: Extractor, images: Sequence[np.ndarray]) -> Forest:
     return Forest(joined(maps), joined(counted), owners, grids, stride)
 
 
-def fitted(key: Array, forest: Forest, seen: np.ndarray) -> tuple[list[trees.Level], float]:
-    """The tree of the `seen` images, and its log-likelihood."""
+def fitted(
+    key: Array, forest: Forest, seen: np.ndarray, share: float = 1
+) -> tuple[list[trees.Level], float]:
+    """The parameters for this share of the `seen` images' trees, and their log-likelihood."""
     usable = np.flatnonzero(np.isin(forest.owners, seen) & forest.counted[-1][:, 0, 0])
     if not len(usable):
         raise ValueError("images: too few of their pixels hold data")
-    chosen = np.resize(generator(key).permutation(usable), forest.batch)
+    usable = generator(key).permutation(usable)[: math.ceil(share * len(usable))]
+    chosen = np.resize(usable, forest.batch)
     repeats = np.float32(max(forest.batch / len(usable), 1))
     maps, counted = ([x[chosen] for x in own] for own in (forest.maps, forest.counted))
     levels, objective = trees.fit(key, maps, counted, repeats)

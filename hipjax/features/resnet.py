@@ -9,7 +9,7 @@ from hipjax._core.numerics import root
 from hipjax.data.batch import Planes, within
 
 REPOSITORY = "timm/resnet18.a1_in1k"
-STRIDES = {"local": [16], "texture": [4, 8, 16]}
+STRIDES = {"local": [8, 16], "texture": [4, 8, 16]}
 
 type Weights = dict[str, tuple[Array, Array]]
 
@@ -33,7 +33,7 @@ def converted(stored: dict[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.n
 
 
 def local(weights: Weights, planes: Planes) -> list[Array]:
-    return texture(weights, planes)[2:]
+    return texture(weights, planes)[1:]
 
 
 def texture(weights: Weights, planes: Planes) -> list[Array]:

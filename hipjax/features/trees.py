@@ -1,6 +1,7 @@
 """The paper's label tree over feature maps: given its label, a site's vector is Gaussian.
 
 The density is that of each map's leading principal components, each scaled to unit variance.
+What they leave over has one variance under all labels, as in probabilistic PCA.
 """
 
 import math
@@ -26,6 +27,7 @@ class Level(NamedTuple):
 
     Attributes:
         centre, projection: `[depth]` and `[depth, components]`.
+        precision: of what is left over; 0 if nothing is.
         means, whitening: `[labels, components]`, and the inverses of the covariances' Cholesky
             factors, `[labels, components, components]`.
         transition: `[parent labels, labels]`, or on the last level `[labels]`.
@@ -33,6 +35,7 @@ class Level(NamedTuple):
 
     centre: Array
     projection: Array
+    precision: Array
     means: Array
     whitening: Array
     transition: Array
@@ -40,15 +43,20 @@ class Level(NamedTuple):
 
 @program()
 def surprise(levels: Sequence[Level], maps: Sequence[Array], counted: Sequence[Array]) -> Array:
-    """`[N, h, w, 2]` on the finest grid: minus a site's term, and that with its ancestors'."""
+    """`[N, h, w, 2]` on the finest grid: minus a site's term, and minus its ancestors'."""
     potentials = [
         _log_potentials(level, _projected(level, x), own)
         for level, x, own in zip(levels, maps, counted, strict=True)
     ]
     terms = tree.site_terms(potentials, [level.transition for level in levels])
     height, width = terms[0].shape[1:]
-    fine = (x.repeat(2**n, 1).repeat(2**n, 2)[:, :height, :width] for n, x in enumerate(terms))
-    return -jnp.stack([terms[0], sum(fine, jnp.zeros_like(terms[0]))], -1)
+    finest, *above = (
+        (_remainder(level, x) * own.astype(term.dtype) - term)
+        .repeat(2**n, 1)
+        .repeat(2**n, 2)[:, :height, :width]
+        for n, (level, x, own, term) in enumerate(zip(levels, maps, counted, terms, strict=True))
+    )
+    return jnp.stack([finest, sum(above, jnp.zeros_like(finest))], -1)
 
 
 @program()
@@ -81,7 +89,7 @@ def skeleton(depths: Sequence[int], labels: int, components: Sequence[int]) -> l
     result = []
     for number, (depth, size) in enumerate(zip(depths, components, strict=True), 1):
         rows = (labels,) * (1 if number == len(depths) else 2)
-        shapes = (depth,), (depth, size), (labels, size), (labels, size, size), rows
+        shapes = (depth,), (depth, size), (), (labels, size), (labels, size, size), rows
         arrays: list[Any] = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
         result.append(Level(*arrays))
     return result
@@ -91,6 +99,14 @@ def _projected(level: Level, x: Array) -> Array:
     if x.shape[-1] != len(level.centre):
         raise ValueError(f"features: expected a depth of {len(level.centre)}, got {x.shape[-1]}")
     return contract("nyxd,dc->nyxc", x - level.centre[None, None, None], level.projection)
+
+
+def _remainder(level: Level, x: Array) -> Array:
+    """Minus the log-density of what the principal components leave over, up to a constant."""
+    if len(level.centre) == level.projection.shape[1]:
+        return jnp.zeros_like(x[..., 0])
+    kept = contract("nyxc,c->nyx", _projected(level, x) ** 2, 1 / (level.projection**2).sum(0))
+    return level.precision / 2 * (((x - level.centre[None, None, None]) ** 2).sum(-1) - kept)
 
 
 def _log_potentials(level: Level, values: Array, counted: Array) -> Array:
@@ -115,9 +131,10 @@ def _principal(x: Array, weights: Array) -> Level:
     covariance = contract("ni,nj->ij", x * weights[:, None], x) / weights.sum()
     variances, axes = (v[..., -COMPONENTS:] for v in jnp.linalg.eigh(covariance))
     ridge = (1e-4 + 0.1 * depth / weights.sum()) * variances.mean() + 1e-8 * (centre**2).mean()
-    return Level(
-        centre, axes / jnp.sqrt(jnp.maximum(variances, 0) + ridge + 1e-20)[None], *[centre] * 3
-    )
+    projection = axes / jnp.sqrt(jnp.maximum(variances, 0) + ridge + 1e-20)[None]
+    left = jnp.maximum(jnp.trace(covariance) - variances.sum(), 0) / max(depth - COMPONENTS, 1)
+    precision = float(depth > COMPONENTS) / (left + ridge + 1e-20)
+    return Level(centre, projection, precision, *[centre] * 3)
 
 
 def _nearest_seed(key: Array, level: Level, values: Array, weights: Array) -> Array:

@@ -163,7 +163,7 @@ _RECORDS = {
         _check_window_detector,
     ),
     "Extractor": Record(Extractor, "offset scale name identity channels", _check_extractor),
-    "FeatureLevel": Record(trees.Level, "centre projection means whitening transition"),
+    "FeatureLevel": Record(trees.Level, "centre projection precision means whitening transition"),
     "Usual": Record(Usual, "median spread mean std sites growth"),
     "Detector2": Record(Detector, "extractor levels usual scores", _check_detector),
     "Cascade": Record(Cascade, "models log_gain rate keep"),

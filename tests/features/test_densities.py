@@ -9,7 +9,7 @@ from tests.helpers import assert_close
 
 def log_densities(level, x):
     """`[..., labels]`, by SciPy."""
-    centre, projection, means, whitening, _ = (np.asarray(v, float) for v in level)
+    centre, projection, _, means, whitening, _ = (np.asarray(v, float) for v in level)
     laws = map(
         stats.multivariate_normal, means, np.linalg.inv(whitening.mT @ whitening), strict=True
     )
@@ -37,9 +37,9 @@ def test_em_finds_two_kinds_of_tree_and_its_surprise_is_the_enumerated_one(key, 
         prior[b] + root[b] + sum(table[b, a] + leaves[n, a] for n, a in enumerate(own))
         for b, *own in itertools.product(range(2), repeat=5)
     ]
-    whole = surprise[0, ..., 0].sum() + (surprise[0, 0, 0, 1] - surprise[0, 0, 0, 0])
+    whole = surprise[0, ..., 0].sum() + surprise[0, 0, 0, 1]
     assert_close(whole, -special.logsumexp(joint), 1e-4)
-    assert surprise[0, ..., 1].mean() > np.quantile(surprise[1:, ..., 1].mean((1, 2)), 0.9)
+    assert surprise[0].sum() > np.quantile(surprise[1:].sum((1, 2, 3)), 0.9)
 
 
 def test_class_gaussians_are_normalised_and_find_the_means(rng):
