@@ -27,7 +27,7 @@ from hipjax.classify.calibration import (
 )
 from hipjax.classify.tuning import Tuning
 from hipjax.data.batch import Map, Planes
-from hipjax.data.duplicates import folds_of
+from hipjax.data.duplicates import halves_of
 from hipjax.data.noise import generator
 from hipjax.train.loop import Phase, train
 from hipjax.train.phases import Gradient
@@ -50,6 +50,10 @@ MANY = 30
 """With fewer images a class, each is usually a view of its own. The others then say little about
 it, and tuning would only overfit."""
 
+
+DENSE = 100
+"""So many images a class are often a sweep, in which each has a near copy that a new image will
+not have. A held-out image then goes without its nearest other one as well."""
 
 TINY_SIDE = 12
 """Images up to this size have no details to spare, and so get no pyramid."""
@@ -126,9 +130,7 @@ def plan(found: Seeded) -> Plan:
         """Each half of the images, under views that were tuned on the other."""
         folds, scores = np.zeros_like(labels), []
         for label in np.unique(labels):
-            folds[labels == label] = folds_of(
-                generator(tuning.key), tuning.groups[labels == label], 2
-            )
+            folds[labels == label] = halves_of(tuning.groups[labels == label])
         for fold in (0, 1):
             seen = (folds != fold) | ~np.isin(labels, labels[folds == 1])
             half = dataclasses.replace(tuning, training=np.flatnonzero(seen))
@@ -165,7 +167,7 @@ def _finished(
     tuning: Tuning, free: dict[str, PyTree], validation: np.ndarray
 ) -> tuple[Views, Views, Measured]:
     given = tuning.frame, tuning.seeds, free, tuning.planes, validation, tuning.groups[validation]
-    views, background, scores = _finish(*given)
+    views, background, scores = _finish(*given, np.bincount(tuning.labels).min() >= DENSE)
     return views, background, jax.device_get(scores)
 
 
@@ -177,6 +179,7 @@ def _finish(
     planes: Array,
     validation: Array,
     groups: Array,
+    is_dense: Array,
 ) -> tuple[Views, Views, Measured]:
     """The classes, the background, and the held-out log-densities of some images under all."""
     views, dtype = views_of(frame, seeds, free), seeds.means.dtype
@@ -189,7 +192,11 @@ def _finish(
     def chunk(numbers: Array, groups: Array) -> tuple[None, Array]:
         found, rest = features.analyse(frame, seeds.units, planes[numbers].astype(dtype))
         found = features.posed(frame, found)
-        joints = held_out_scores(views, seeds, found, groups), density.scores(form, found)
+        own = held_out_scores(views, seeds, found, groups)
+        nearest = jnp.take_along_axis(seeds.owners[None], own.max(1).argmax(2)[..., None], 2)
+        is_nearest = seeds.owners[None] == nearest
+        is_nearest &= is_dense & (jnp.isfinite(own[:, 0]) & ~is_nearest).any(2, keepdims=True)
+        joints = jnp.where(is_nearest[:, None], -jnp.inf, own), density.scores(form, found)
         sums = jnp.concatenate([jax.nn.logsumexp(joint, (1, 3)) for joint in joints], 1)
         return None, sums + rest.sum((1, 2))[:, None]
 

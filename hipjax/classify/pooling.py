@@ -13,16 +13,14 @@ from hipjax.classify.calibration import Fitted, HeldOut, Measured
 from hipjax.data import duplicates, engine
 from hipjax.data.batch import Map, Planes
 from hipjax.data.inputs import prepare
-from hipjax.data.noise import generator
 from hipjax.features import pooled
 from hipjax.features.extractor import Extractor
 from hipjax.features.pooled import WINDOW, Gaussians, Pooled
 
-FOLDS, CELL = 8, 8
+CELL = 8
 
 
 def fit(
-    key: Array,
     extractor: Extractor,
     images: Sequence[np.ndarray],
     labels: np.ndarray,
@@ -30,7 +28,8 @@ def fit(
 ) -> Fitted:
     """The Gaussians, and what they say of images that they had not seen.
 
-    Images are held out by their `groups`. A class with too few of those holds out windows.
+    Half of each class is held out at a time, with its `groups` whole. A class with too few of those
+    holds out windows.
     """
     areas = [np.ma.count(x) / (extractor.channels or 1) for x in images]
     least, side = np.bincount(labels, areas).min(), WINDOW
@@ -44,11 +43,10 @@ def fit(
         extractor.reach("texture"),
         as_numpy=True,
     )
-    return fit_windows(key, extractor, values, pixels, labels, groups)
+    return fit_windows(extractor, values, pixels, labels, groups)
 
 
 def fit_windows(
-    key: Array,
     extractor: Extractor,
     values: Sequence[np.ndarray],
     pixels: Sequence[np.ndarray],
@@ -72,8 +70,8 @@ def fit_windows(
         sets, units[own] = groups[owners[own]], own[np.searchsorted(owners[own], owners[own])]
         if len(np.unique(sets)) < 3:
             sets, units[own] = sets * (places.max() + 1) + places[own], own
-        own_folds = duplicates.folds_of(generator(key, label), sets, FOLDS)
-        folds[own] = (own_folds + label) % FOLDS if own_folds.any() else -1
+        halves = duplicates.halves_of(sets)
+        folds[own] = halves if halves.any() else -1
     firsts, units = np.unique(units, return_inverse=True)
     sizes, means = np.bincount(units, areas), np.zeros((len(firsts), vectors.shape[1]))
     np.add.at(means, units, vectors * (areas / sizes[units])[:, None])

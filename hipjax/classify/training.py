@@ -178,7 +178,7 @@ class _Data:
 
     def pooled(self, features: Features) -> Fitted:
         extractor = extractor_for(features, self.images, self.channels)
-        return pooling.fit(self.key, extractor, *self.turned(self.images))
+        return pooling.fit(extractor, *self.turned(self.images))
 
     def turned(self, images: list[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
         """With their labels and groups; for `any_orientation`, in all flips and quarter turns."""

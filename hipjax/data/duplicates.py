@@ -54,6 +54,15 @@ def folds_of(random: np.random.Generator, groups: np.ndarray, count: int) -> np.
     return random.permutation(len(numbers))[places] % count
 
 
+def halves_of(groups: np.ndarray) -> np.ndarray:
+    """0 for the items of the groups that come first, and 1 for the rest.
+
+    Neighbours in a set are often from one place or sitting, as new images will not be.
+    """
+    _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
+    return (2 * np.argsort(np.argsort(firsts)) // len(firsts))[places]
+
+
 def _components(count: int, links: np.ndarray) -> np.ndarray:
     """The lowest node that each is joined to, through links that are listed both ways."""
     lowest = np.arange(count)

@@ -46,7 +46,7 @@ def unsupervised(
     if features is None:
         learner, maps = of_pixels(key, prepared, config), _label_usage(key, prepared)
     else:
-        fit, values = of_features(key, prepared, features)
+        fit, values = of_features(prepared, features)
         learner, maps = deciding(fit), np.asarray(blur(jnp.moveaxis(values, -1, 0), 2))
     random, points = generator(key, 1), maps.reshape(len(maps), -1).T
     height, width = prepared.shapes[0]

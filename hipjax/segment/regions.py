@@ -73,7 +73,7 @@ def from_scribbles(
     if not (seen := (strokes & ~holes(prepared.singles()[0])).any((1, 2))).all():
         raise ValueError(f"scribbles: class {present[seen.argmin()]} lies on missing pixels alone")
     if features is not None:
-        fit = of_features(key, prepared, features)[0]
+        fit = of_features(prepared, features)[0]
         regions = grown(prepared, deciding(fit), strokes, strokes)[0]
         names = () if present[-1] < len(present) else present.tolist()
         return classifier_of(fit(regions), np.full(len(present), 1 / len(present)), names)
@@ -117,7 +117,7 @@ def of_pixels(key: Array, prepared: Images, config: Config) -> Learner:
 
 
 def of_features(
-    key: Array, prepared: Images, features: Features
+    prepared: Images, features: Features
 ) -> tuple[Callable[[np.ndarray], Fitted], np.ndarray]:
     """What fits Gaussians to regions of the image's features; and those, `[h, w, depth]` by cell.
 
@@ -126,7 +126,7 @@ def of_features(
     extractor = extractor_for(features, prepared.singles(), prepared.channels)
     given, reach = (extractor, Static(pooling.CELL)), extractor.reach("texture")
     values, pixels = engine.apply(pooled.windows, given, prepared, reach, as_numpy=True)
-    return functools.partial(_fitted, key, extractor, values, pixels), values
+    return functools.partial(_fitted, extractor, values, pixels), values
 
 
 def deciding(fit: Callable[[np.ndarray], Fitted]) -> Learner:
@@ -134,7 +134,7 @@ def deciding(fit: Callable[[np.ndarray], Fitted]) -> Learner:
 
 
 def _fitted(
-    key: Array, extractor: Extractor, values: np.ndarray, pixels: np.ndarray, regions: np.ndarray
+    extractor: Extractor, values: np.ndarray, pixels: np.ndarray, regions: np.ndarray
 ) -> Fitted:
     means, areas = [], []
     for region in regions:
@@ -143,7 +143,7 @@ def _fitted(
         areas.append(_block_sums(weights, WINDOW))
         sums = _block_sums(values * weights[..., None], WINDOW)
         means.append(sums / np.maximum(areas[-1], 1e-9)[..., None])
-    return pooling.fit_windows(key, extractor, means, areas, *[np.arange(len(regions))] * 2)
+    return pooling.fit_windows(extractor, means, areas, *[np.arange(len(regions))] * 2)
 
 
 def grown(
