@@ -162,7 +162,8 @@ def measured(read, data, method):
     shares = " | ".join(
         f"{x:.3f}" for x in (roc_auc_score(truth, scores), pixels or np.nan, *alarms)
     )
-    return f"{shares} | {fitting:.0f} | {scoring / len(test) * 1e3:.0f} | {size / 1e6:.1f} | {peak_gib():.1f}"
+    costs = f"{fitting:.0f} | {scoring / len(test) * 1e3:.0f} | {size / 1e6:.1f} | {peak_gib():.1f}"
+    return f"{shares} | {costs}"
 
 
 if __name__ == "__main__":
@@ -177,12 +178,11 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     print(describe_machine())
     print(
-        "| set | method | image AUROC | pixel AUROC | false alarms | found | fit, s | score, ms | MB | GiB |"
+        "| set | method | image AUROC | pixel AUROC | false alarms | found "
+        "| fit, s | score, ms | MB | GiB |"
     )
     for name in arguments.sets:
         for method in arguments.only:
             if (name, method) != ("tiles", "patchcore"):  # It needs one size.
-                print(
-                    f"| {name} | {method} | {in_fresh_process(measured, sets[name], arguments.data, method)} |",
-                    flush=True,
-                )
+                figures = in_fresh_process(measured, sets[name], arguments.data, method)
+                print(f"| {name} | {method} | {figures} |", flush=True)

@@ -57,7 +57,7 @@ class Scan:
 
 
 def cues(scan: Scan, usual: Usual, surprise: Planes) -> Array:
-    """`[N, 3, h, w]`: a narrow blur of the finest level, one of the others, and a wide one of all."""
+    """`[N, 3, h, w]`: narrow blurs of the finest level and of the rest, and a wide one."""
     median, spread = (x[None, :, None, None] for x in (usual.median, usual.spread))
     weights = surprise.observed[:, None].astype(surprise.pixels.dtype)
     # The few wild sites of normal images would otherwise set the deviations.

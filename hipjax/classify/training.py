@@ -159,8 +159,8 @@ class _Data:
         if not self.are_alike:
             raise ValueError(
                 "images: centred objects need one size and no missing pixels, got "
-                f"{sorted({x.shape[:2] for x in self.images})[:4]}. Crop them to one size (--crop), "
-                "or choose kind='textures' (--kind)."
+                f"{sorted({x.shape[:2] for x in self.images})[:4]}. Crop them to one size "
+                "(--crop), or choose kind='textures' (--kind)."
             )
         # Views have floors under their deviations, and so no use for dequantising.
         stack = np.stack(self.images).astype(float_type(self.images[0]))

@@ -71,15 +71,11 @@ class Images:
             None if parts[0].weights is None else xp.stack([part.weights for part in parts]),
         )
 
-    def singles(self, most: int | None = None) -> list[np.ndarray]:
-        """Each image at its true size, on the host, and masked if it has missing pixels.
-
-        With `most`, they are about that many, evenly spread.
-        """
-        found, step = [], 1 if most is None else len(self) // most + 1
-        for part in (rows(jax.device_get(x), self.channels) for x in self.parts[::step]):
-            for number in range(0, len(part.images), step):
-                image = part.images[number]
+    def singles(self) -> list[np.ndarray]:
+        """Each image at its true size, on the host, and masked if it has missing pixels."""
+        found = []
+        for part in (rows(jax.device_get(part), self.channels) for part in self.parts):
+            for number, image in enumerate(part.images):
                 if part.missing is not None and part.missing[number].any():
                     image = with_holes(image, part.missing[number])
                 found.append(

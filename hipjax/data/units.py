@@ -1,12 +1,14 @@
 """The units of images, and telling when they are not those that a model learned."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 from jax import Array
 
 from hipjax._core.compiling import is_traced
-from hipjax.data.inputs import Images
+from hipjax.data.inputs import Images, rows
 from hipjax.data.tiling import float_type
 
 FACTOR = 12
@@ -35,7 +37,7 @@ def check_units(offset: Array, scale: Array, images: Images) -> None:
         return
     mean, std = (float(np.sqrt(np.mean(np.square(np.asarray(x, float))))) for x in (offset, scale))
     size, suspects = np.hypot(mean, std), []
-    for image in images.singles(SAMPLE):
+    for image in _some(images):
         values = _sampled(image)
         if not len(values) or not np.isfinite(values).all() or not (own := values.std()):
             continue
@@ -52,6 +54,17 @@ def check_units(offset: Array, scale: Array, images: Images) -> None:
             f"other units than the training images', {mean:.3g} +- {std:.3g}. Rescale them, or "
             "pass any_units=True (--any-units)."
         )
+
+
+def _some(images: Images) -> Iterator[np.ndarray]:
+    """About `SAMPLE` of those on this host. Each is fetched only if the last left doubt."""
+    step = len(images) // SAMPLE + 1
+    for part in images.parts[::step]:
+        if getattr(part.images, "is_fully_addressable", True):
+            flat = rows(part, images.channels)
+            for number in range(0, len(flat.images), step):
+                one = jax.tree.map(operator.itemgetter(number), flat)
+                yield from Images([one], images.channels, ()).singles()
 
 
 def _sampled(image: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """From images to feature maps, whichever function makes them."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -78,7 +79,7 @@ def extractor_for(
         return Extractor(offset, scale, FILTERS, "", channels)
     if callable(features):
         name = getattr(features, "__name__", type(features).__name__)
-        return Extractor(offset, scale, FUNCTION, name, channels, None, features)
+        return Extractor(offset, scale, FUNCTION, name, channels, None, _hashable(features))
     if channels not in (None, 1, 3):
         raise ValueError(
             f"features: {features} takes grey or RGB images, got {channels} channels. Choose three "
@@ -105,7 +106,7 @@ def restored(features: Features, **stored: Any) -> Extractor:
             raise Refusal(
                 f"it has its own feature function, {own.identity}. Pass it as `features`."
             )
-        return dataclasses.replace(own, function=features)
+        return dataclasses.replace(own, function=_hashable(features))
     if own.name not in backbones.NETWORKS or callable(features):
         raise Refusal(f"it needs the weights of {own.name}, from the hub or from a folder")
     try:
@@ -167,7 +168,7 @@ def levels_of(extractor: Extractor, planes: Planes) -> tuple[list[Array], list[A
 
 
 def _smoothed(sites: Sites) -> Array:
-    """Steadier than one site's activations. The finest level is left sharp, for small defects."""
+    """Steadier than one site's activations. The finest level stays sharp, for small defects."""
     planes = jnp.moveaxis(sites.values, -1, 1)
     return jnp.moveaxis(weighted_blur(planes, sites.weights[:, None], 0.8), 1, -1)
 
@@ -187,6 +188,11 @@ def coarser(sites: Sites, factor: int) -> Sites:
     return Sites(divide(sums[..., :-1], sums[..., -1:]), sums[..., -1], sites.stride * factor)
 
 
+def _hashable(function: Function) -> Function:
+    """One that is a pytree of arrays, such as an Equinox module, cannot be static as it is."""
+    return function if jax.tree_util.all_leaves([function]) else functools.partial(function)
+
+
 def _of_function(function: Function, images: Array) -> list[tuple[Array, int]]:
     """Each map is stretched over the image at the nearest stride that is a power of two."""
     found, result = jax.tree.leaves(function(images)), []
@@ -196,8 +202,8 @@ def _of_function(function: Function, images: Array) -> list[tuple[Array, int]]:
         is_map = values.ndim == 4 and len(values) == count and 0 not in values.shape[1:]
         if not is_map or values.shape[1] > height or values.shape[2] > width:
             raise ValueError(
-                f"features: expected maps [N, h, w, depth] no larger than the images {images.shape}, "
-                f"with the depth last, got {values.shape}"
+                f"features: expected maps [N, h, w, depth] no larger than the images "
+                f"{images.shape}, with the depth last, got {values.shape}"
             )
         stride = 2 ** round(math.log2(max(height, width) / max(values.shape[1:3])))
         shape = count, ceil_div(height, stride), ceil_div(width, stride), values.shape[3]

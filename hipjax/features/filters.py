@@ -116,7 +116,7 @@ def _differences(planes: Array, weights: Array) -> tuple[Array, Array, Array]:
 
 
 def _neighbours(planes: Array, weights: Array) -> list[Array]:
-    """Those ahead and those behind, `[N, planes + 1, directions, H, W]`, with their weights last."""
+    """Those ahead and those behind, `[N, planes + 1, directions, H, W]`, with weights last."""
     height, width = planes.shape[2:]
     wide = jnp.pad(jnp.concatenate([planes, weights], 1), [(0, 0), (0, 0), (1, 1), (1, 1)])
     return lax.optimization_barrier(
