@@ -10,7 +10,7 @@ from skimage import data, draw
 
 import hipjax as hj
 from hipjax import anomaly
-from tests.helpers import assert_close, slow
+from tests.helpers import assert_close
 from tests.io.test_folders import fill
 
 TILES = data.gravel().reshape(8, 64, 8, 64).swapaxes(1, 2).reshape(64, 64, 64)
@@ -67,6 +67,7 @@ def test_other_units_are_refused(det):
     assert anomaly.score(det, NEW / 255, any_units=True).min() > anomaly.threshold(det)
 
 
+@pytest.mark.slow
 def test_copies_and_a_blank_frame_do_no_harm(key):
     images = NORMAL[np.arange(32) // 2]
     images[0] = 0
@@ -89,7 +90,8 @@ def test_false_alarms_do_not_grow_with_the_area(key, rng):
         assert 0.02 < rate < 0.2
 
 
-@pytest.mark.parametrize("features", [slow(edges), "resnet18", slow("dinov2")])
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [edges, "resnet18", "dinov2"])
 def test_other_features_through_a_file_and_under_jit(features, key, tmp_path):
     hj.save(tmp_path / "a", anomaly.fit(key, NORMAL, features=features))
     det = hj.load(tmp_path / "a", features=features if callable(features) else None)
