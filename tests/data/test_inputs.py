@@ -73,7 +73,7 @@ def test_sizes_give_the_unpadded_answer(name):
     assert_close(found[*map(slice, expected.shape)], expected, 1e-4)
 
 
-@pytest.mark.parametrize("name", SINGLE)
+@pytest.mark.parametrize("name", slow_but(["find", "denoise"], SINGLE))
 def test_every_form_of_one_image(name):
     function = SINGLE[name]
     assert_close(function(Image.fromarray(PIXELS[0])), function(PIXELS[0]), 0)
