@@ -35,12 +35,15 @@ def det(key):
     return anomaly.fit(key, NORMAL)
 
 
-def test_finds_defects_at_about_the_stated_rate_of_false_alarms(det):
+def test_finds_defects_at_about_the_stated_rate_of_false_alarms(det, key):
+    def rate(det, new):
+        turned = np.concatenate([np.rot90(x, n, (1, 2)) for x in (new, new.mT) for n in range(4)])
+        return (anomaly.score(det, turned) > anomaly.threshold(det, 0.1)).mean()
+
+    # Thirty-two images cannot pin a rate down, so this takes all their flips and turns. Either half
+    # of the tiles may hold more of the odd ones, so each teaches in turn.
+    assert 0.01 < (rate(det, NEW) + rate(anomaly.fit(key, NEW), NORMAL)) / 2 < 0.15
     limit = anomaly.threshold(det, 0.1)
-    # Thirty-two images cannot pin a rate down, so this takes all their flips and turns. The
-    # threshold errs on the high side, since it comes from trees of fewer images.
-    turned = np.concatenate([np.rot90(x, n, (1, 2)) for x in (NEW, NEW.mT) for n in range(4)])
-    assert 0.01 < (anomaly.score(det, turned) > limit).mean() < 0.15
     assert (anomaly.score(det, blemished(NEW)) > limit).mean() > 0.9
     maps = anomaly.score_map(det, blemished(NEW))
     assert_close(maps.max((1, 2)), anomaly.score(det, blemished(NEW)))

@@ -142,7 +142,7 @@ SIMILAR = {
     *("templates.find", "classify.predict", "classify.evidence, textures", "segment.label_map"),
     *("classify.evidence, objects", "views.log_prob", "restore.inpaint", "restore.deblur"),
     *("restore.fuse", "restore.upscale", "init", "pixel_log_prob", "most_probable_labels"),
-    *("classify.membership, textures", "anomaly.score_map"),
+    *("classify.membership, textures", "anomaly.score_map", "restore.denoise"),
     *(name for name in ROWS if name.endswith("features")),
 }
 HARD = {

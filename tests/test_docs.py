@@ -18,6 +18,8 @@ LONG = {
     "building-blocks",
     "composition",
     "compression",
+    "images",
+    "model",
     "recognition",
     "restoration",
     "sampling",

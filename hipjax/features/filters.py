@@ -56,7 +56,7 @@ def texture(_: Array, planes: Planes) -> list[Array]:
     away = pixels.mean(1, keepdims=True) - SHADES.astype(pixels.dtype)[None, :, None, None]
     shades = block_means([weights / (1 + 4 * away**2) ** 2, pixels], STRIDE)
     shades = divide(shades, block_means([weights], STRIDE))
-    found = jnp.log(energies + 0.01), root(energies), shares, shades
+    found = jnp.log(energies + 0.002), root(energies), shares, shades
     return [jnp.moveaxis(jnp.concatenate(found, 1), 1, -1)]
 
 

@@ -78,7 +78,7 @@ def distances(gaussians: Gaussians, vectors: Array) -> Array:
     )
     squares = (white**2).sum(1)[:, None] + (own.means**2).sum(1)[None]
     found = jnp.maximum(squares - 2 * contract("nd,cd->nc", white, own.means), 0)
-    return found.reshape(*vectors.shape[:-1], -1) / len(own.centre)
+    return found.reshape(*vectors.shape[:-1], len(own.means)) / len(own.centre)
 
 
 def log_probs(gaussians: Gaussians, distances: Array, pixels: Array) -> tuple[Array, Array]:

@@ -132,6 +132,7 @@ def test_ctrl_c_resumes_to_the_same_model(hipjax, folder, monkeypatch):
     assert sorted(os.listdir()) == ["images", "m.npz", "whole.npz"]
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_and_leaves_a_private_cache(hipjax, folder, tmp_path):
     command = ["fit", str(folder), *map(str, SMALL), "-o", "m.npz"]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}

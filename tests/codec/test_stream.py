@@ -134,6 +134,7 @@ def test_damage_is_always_noticed():
                 decompress(damaged)
 
 
+@pytest.mark.slow
 def test_forgeries_give_an_error_or_the_same_image():
     rng, refused = np.random.default_rng(0), 0
     for image in (GREY[:17, :18], COLOUR[:12, :12], GREY // 64 * 64, GRAIN[:9, :9]):

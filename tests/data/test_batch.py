@@ -5,6 +5,7 @@ import hipjax as hj
 from tests.helpers import assert_close
 
 
+@pytest.mark.slow
 def test_a_masked_array_keeps_its_mask_on_every_path(key, model, photographs):
     missing = np.zeros((32, 32), bool)
     missing[:8, :8] = True

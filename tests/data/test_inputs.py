@@ -40,7 +40,7 @@ def with_alpha(pixels):
     return Image.fromarray(np.dstack([pixels, np.where(HOLES, 0, 255).astype("u1")]))
 
 
-@pytest.mark.parametrize("name", slow_but(["log_prob", "objects", "scan"], BATCHED))
+@pytest.mark.parametrize("name", slow_but(["log_prob"], BATCHED))
 def test_every_form_of_a_batch(name):
     fitted, function = stored()[BATCHED[name][0]], BATCHED[name][1]
     expected = function(fitted, np.float32(PIXELS))
@@ -73,7 +73,7 @@ def test_sizes_give_the_unpadded_answer(name):
     assert_close(found[*map(slice, expected.shape)], expected, 1e-4)
 
 
-@pytest.mark.parametrize("name", slow_but(["find", "denoise"], SINGLE))
+@pytest.mark.parametrize("name", slow_but(["find"], SINGLE))
 def test_every_form_of_one_image(name):
     function = SINGLE[name]
     assert_close(function(Image.fromarray(PIXELS[0])), function(PIXELS[0]), 0)

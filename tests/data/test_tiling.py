@@ -31,7 +31,7 @@ CALLS = {name: ROWS[name].call for name in ANY_SIZE} | {
     ),
     "sample": lambda model, x: hj.sample(jax.random.key(0), model, x.shape),
 }
-USUAL = ["log_prob", "templates.scan", "anomaly.score_map"]
+USUAL = ["log_prob", "templates.scan"]
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ def test_the_finest_energies_are_mean_differences():
     # Periodic, so that the cells' slight blur mixes equal values.
     image = np.tile(IMAGE[:8, :8] / 50, (6, 6))
     maps = jax.jit(filters.texture)(0.0, Planes(image[None, None]))[0]
-    energies = np.exp(maps[0, 3, 3, :12].reshape(3, 4)) - 0.01
+    energies = np.exp(maps[0, 3, 3, :12].reshape(3, 4)) - 0.002
     for number, step in enumerate(filters.DIRECTIONS):
         ahead, behind = (np.roll(image, np.multiply(step, sign), (0, 1)) for sign in (-1, 1))
         bend = 0.7 * (2 * image - ahead - behind)
@@ -81,7 +81,7 @@ def test_resnet_agrees_with_numpy(folder):
     own = extractor.extractor_for(folder, [IMAGE], None)
     weights = safetensors.numpy.load_file(folder / backbones.FILE)
     expected = resnet_in_numpy(weights, (IMAGE - IMAGE.mean()) / IMAGE.std())
-    assert_close(found(own, Planes(IMAGE[None, None]), "local")[0][0] ** 2, expected, 1e-4)
+    assert_close(found(own, Planes(IMAGE[None, None]), "local")[1][0] ** 2, expected, 1e-4)
 
 
 def test_a_file_names_its_weights_and_refuses_others(folder):

@@ -81,6 +81,7 @@ def test_at_temperature_zero_each_site_of_a_deep_model_is_its_mean(key, options)
             assert_close(g[whole], f[whole] @ weights.T + mean, 1e-4)
 
 
+@pytest.mark.slow
 def test_details_under_a_coarse_image_follow_the_conditional_density(key):
     """A 1 x 3 image has one finest detail, whose parent label the coarse image informs."""
     model = random_model(hj.Config.paper(levels=2, labels=3, **SPLIT), strength=0.4)

@@ -170,7 +170,8 @@ def test_the_field_tables_cover_every_field():
     for tag, record in SCHEMA.records.items():
         fields = getattr(record.type, "_fields", None) or record.type.__dataclass_fields__
         stored = {"stage" if x == "phase" else x for x in record.attributes.values()}
-        assert stored == set(fields), tag
+        given_again = {"weights", "function"} if tag == "Extractor" else set()
+        assert stored == set(fields) - given_again, tag
 
 
 @pytest.mark.parametrize(

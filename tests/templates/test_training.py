@@ -5,7 +5,7 @@ from scipy import signal
 
 import hipjax as hj
 from hipjax.templates import Poses, em_step, fit, nulls
-from tests.helpers import assert_close, assert_finite, slow
+from tests.helpers import assert_close, assert_finite, slow, slow_but
 from tests.templates.conftest import POSES
 
 
@@ -14,7 +14,7 @@ def test_planted_templates_come_back(mix, white, planted):
         assert min(max(signal.correlate2d(t, x).max() for x in found) for t in planted[0]) > 0.95
 
 
-@pytest.mark.parametrize("law", ["tilt", "slides", "naive"])
+@pytest.mark.parametrize("law", slow_but(["tilt"], ["tilt", "slides", "naive"]))
 def test_em_never_lowers_its_objective(key, rng, planted, law):
     patches = planted[1] + rng.normal(0, 40, planted[1].shape).astype(np.float32)
     _, history = fit(key, patches, 2, (6, 6), poses=POSES, law=law, steps=12, tolerance=0)
@@ -44,6 +44,7 @@ def test_weights_resuming_and_no_second_compilation(key, mix, planted, compilati
     assert_close(em_step(mix, patches, weights=weights)[1].objective, repeated[1].objective)
 
 
+@pytest.mark.slow
 def test_init_and_a_step_run_under_vmap(key, planted):
     def two_steps(key):
         mix = hj.templates.init(key, planted[1][:16], 2, (8, 8), "white", poses=Poses())
