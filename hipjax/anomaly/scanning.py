@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from hipjax._core.filtering import weighted_blur
-from hipjax._core.numerics import contract, divide
+from hipjax._core.numerics import array_module, contract, divide
 from hipjax.data.batch import Planes
 
 PLACES = 24
@@ -28,6 +29,7 @@ class Usual(NamedTuple):
 
     Attributes:
         median, spread: `[2]`, of their surprise on the finest level, and on those above.
+        edge: `[2]`, what each of those gains beside an image's edge, whatever the image's size.
         mean, std: `[3, PLACES, PLACES]`, of their `cues`.
         sites, growth: their peaks rise by `growth` with the log of their area. A map is lowered or
             raised to that of an image of this many sites.
@@ -35,6 +37,7 @@ class Usual(NamedTuple):
 
     median: Array
     spread: Array
+    edge: Array
     mean: Array
     std: Array
     sites: Array
@@ -58,16 +61,32 @@ class Scan:
 
 def cues(scan: Scan, usual: Usual, surprise: Planes) -> Array:
     """`[N, 3, h, w]`: narrow blurs of the finest level and of the rest, and a wide one."""
-    median, spread = (x[None, :, None, None] for x in (usual.median, usual.spread))
+    median, spread, edge = (
+        x[None, :, None, None] for x in (usual.median, usual.spread, usual.edge)
+    )
     weights = surprise.observed[:, None].astype(surprise.pixels.dtype)
+    usual_level = median + edge * edges(surprise.pixels.shape[2:], surprise.extent).astype(
+        edge.dtype
+    )
     # The few wild sites of normal images would otherwise set the deviations.
-    finest, above = jnp.split(jnp.arcsinh((surprise.pixels - median) / spread) * weights, 2, 1)
+    finest, above = jnp.split(jnp.arcsinh((surprise.pixels - usual_level) / spread) * weights, 2, 1)
     narrow, total = [finest, above], finest + above
     if scan.is_relative:
         own = (divide(x.sum((2, 3)), weights.sum((2, 3)))[..., None, None] for x in (finest, total))
         narrow = [finest - next(own), total - next(own) / 2]
     pairs = zip([*narrow, total], [*NARROW, WIDE], strict=True)
     return jnp.concatenate([weighted_blur(x, weights, n / scan.stride) for x, n in pairs], 1)
+
+
+def edges[Whole: Array | np.ndarray](grid: tuple[int, ...], extent: Whole) -> Whole:
+    """`[N, 2, h, w]`: how many of its image's edges each site touches, and its parent."""
+    xp, counts = array_module(extent), []
+    for axis, length in enumerate(grid):
+        at = xp.arange(length, dtype=extent.dtype)[None]
+        last = extent[:, axis, None] - 1
+        ends = ((at >> n == 0, at >> n == last >> n) for n in (0, 1))
+        counts.append(xp.stack([a.astype(at.dtype) + b.astype(at.dtype) for a, b in ends], 1))
+    return counts[0][..., None] + counts[1][..., None, :]
 
 
 def scores(scan: Scan, usual: Usual, surprise: Planes) -> Array:

@@ -136,13 +136,13 @@ def _cross_validated(
         found |= zip(unseen.tolist(), forests.surprises(levels, forest, unseen), strict=True)
     maps = [found[n] for n in range(len(groups))]
     surprise, dtype = prepare(maps, 2), maps[0].dtype
-    values = [np.ma.compress_rows(maps[n].reshape(-1, 2)) for n in kept]
+    edge, values = _without_edges([maps[n] for n in kept])
     median = np.median(np.concatenate(values), 0)
     spread = SPREAD * np.median([x.std(0) for x in values], 0) + 1
     sites = np.array([np.ma.count(x) / 2 for x in maps])
 
     def usual(mean: ArrayLike, std: ArrayLike, growth: float = 0) -> Usual:
-        fields = median, spread, mean, std, np.median(sites[kept]), growth
+        fields = median, spread, edge, mean, std, np.median(sites[kept]), growth
         return Usual(*(np.asarray(x, dtype) for x in fields))  # type: ignore[arg-type]
 
     moments = engine.apply(scanning.moments, (scan, usual(0, 1)), surprise, "whole", as_numpy=True)
@@ -157,6 +157,18 @@ def _cross_validated(
     peaks = np.array([found[n].max() for n in range(len(groups))])
     scores = peaks - growth * np.log(sites / np.median(sites[kept]))
     return scores.astype(dtype), usual(*_by_place(moments[kept]), growth), objective
+
+
+def _without_edges(maps: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """What surprise gains for each edge touched, by least squares; and each map less that."""
+    values, touched = [], []
+    for x in maps:
+        counts = scanning.edges(x.shape[:2], np.array([x.shape[:2]]))[0]
+        values.append(np.ma.getdata(x)[~holes(x)])
+        touched.append(np.moveaxis(counts, 0, -1)[~holes(x)])
+    away = (whole := np.concatenate(touched)) - whole.mean(0)
+    edge = (away * np.concatenate(values)).sum(0) / np.maximum((away**2).sum(0), 1)
+    return edge, [x - edge * own for x, own in zip(values, touched, strict=True)]
 
 
 def _map(given: tuple[Scan, Usual], surprise: Planes) -> Map:
@@ -187,4 +199,6 @@ def _growth(maps: list[np.ndarray]) -> float:
         for x in np.array_split(half, 2, 1)
         if np.ma.count(x)
     ]
-    return float(np.median(rises) / np.log(4))
+    # The quarters of a small map are too alike. Gumbel's law gives the same scale from the peaks.
+    low, high = np.quantile([whole.max() for whole in maps], [0.25, 0.75])
+    return float(max(np.median(rises) / np.log(4), min((high - low) / 1.57, 0.6)))

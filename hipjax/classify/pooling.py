@@ -55,9 +55,12 @@ def fit_windows(
 ) -> Fitted:
     """`fit`, from each image's grid of windows."""
     classes, areas = int(labels.max()) + 1, np.concatenate([np.ravel(x) for x in pixels])
-    kept = areas > 0
+    owners = np.repeat(np.arange(len(labels)), [x.size for x in pixels])
+    # A half that held only slivers would teach nothing.
+    largest = np.zeros(classes)
+    np.maximum.at(largest, labels[owners], areas)
+    owners = owners[kept := areas > largest[labels[owners]] / 8]
     vectors = np.concatenate([np.reshape(x, (-1, x.shape[-1])) for x in values])[kept]
-    owners = np.repeat(np.arange(len(labels)), [x.size for x in pixels])[kept]
     places = np.concatenate([np.arange(x.size) for x in pixels])[kept]
     areas, truth = areas[kept], labels[owners]
     if not (sound := np.isfinite(vectors).all(1)).all():

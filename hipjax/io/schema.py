@@ -70,7 +70,7 @@ def _check_detector(record: Detector) -> None:
     check_like(record.levels, trees.skeleton(depths, len(record.levels[0].means), components))
     places = 3, PLACES, PLACES
     shapes = [x.shape for x in record.usual], record.scores.ndim, type(record.extractor)
-    if shapes != ([(2,), (2,), places, places, (), ()], 1, Extractor):
+    if shapes != ([(2,), (2,), (2,), places, places, (), ()], 1, Extractor):
         raise ValueError("its detector's parts do not fit together")
 
 
@@ -164,7 +164,7 @@ _RECORDS = {
     ),
     "Extractor": Record(Extractor, "offset scale name identity channels", _check_extractor),
     "FeatureLevel": Record(trees.Level, "centre projection precision means whitening transition"),
-    "Usual": Record(Usual, "median spread mean std sites growth"),
+    "Usual": Record(Usual, "median spread edge mean std sites growth"),
     "Detector2": Record(Detector, "extractor levels usual scores", _check_detector),
     "Cascade": Record(Cascade, "models log_gain rate keep"),
     "Denoiser": Record(Denoiser, "model cascade", _check_denoiser),
