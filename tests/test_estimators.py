@@ -52,4 +52,4 @@ def test_a_grid_search_prefers_the_richer_density():
     search = GridSearchCV(Density(steps=5), {"config": configs}, cv=2).fit(NORMAL[:16])
     assert search.best_params_["config"] == configs[1]
     bits = hj.bits_per_dim(search.best_estimator_._key(), search.best_estimator_.model_, NEW)
-    assert search.score(NEW) == pytest.approx(-np.log(2) * 64**2 * bits.mean(), 1e-4)
+    assert search.score(NEW) == pytest.approx(-np.log(2) * 64**2 * float(bits.mean()), 1e-4)
