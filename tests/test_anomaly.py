@@ -131,7 +131,8 @@ def test_commands(hipjax):
     fill(Path("parts/tile/test/mixed"), [NEW[3], blemished(NEW[3])])
     fill(Path("parts/tile/ground_truth/mixed"), [blemished(0 * NEW[3])])
     assert "train/good" in hipjax("anomaly", "fit", "parts", "-o", "d.npz")[2]
-    assert "from 32 images" in hipjax("anomaly", "fit", "parts/tile", "-o", "d.npz")[2]
+    status, _, messages = hipjax("anomaly", "fit", "parts/tile", "-o", "d.npz")
+    assert (status, "from 32 images" in messages) == (0, True)
     assert "filters" in hipjax("inspect", "d.npz", "-o", "d.png")[1]
     records = json.loads(
         hipjax("anomaly", "score", "d.npz", "parts/tile", "--json", "--overlays", "o")[1]

@@ -89,7 +89,8 @@ def test_log_proba_is_bayes_rule_on_densities_that_can_be_sampled(case, key):
         1e-3,
     )
     drawn = module.sample(key, densities[1], len(asked) if clf.kind == "objects" else asked.shape)
-    assert (classify.class_log_prob(clf, drawn).argmax(1) == 1).mean() > 0.9
+    for judge in (classify.class_log_prob, classify.log_proba):
+        assert (judge(clf, drawn).argmax(1) == 1).mean() > 0.9
 
 
 def test_evidence_vmap_and_files(case, tmp_path):
