@@ -100,12 +100,14 @@ def _chosen(key: Array, images: list[np.ndarray], most: int) -> tuple[list[np.nd
     pixels = np.cumsum([np.prod(images[n].shape[:2]) for n in order])
     images = [images[n] for n in np.sort(order[: max(int((pixels <= most).sum()), 4)])]
     if not (groups := duplicates.groups_of(images)).any():
-        halves = np.array_split(images[0], 2)
-        images = [x for half in halves for x in np.array_split(half, 2, 1)]
-        groups = np.arange(4)
+        images, groups = _quarters(images[0]), np.arange(4)
     if min(min(image.shape[:2]) for image in images) < 8:
         raise ValueError("images: expected at least 8 pixels each way, or 16 for a single image")
     return images, groups
+
+
+def _quarters(grid: np.ndarray) -> list[np.ndarray]:
+    return [x for half in np.array_split(grid, 2) for x in np.array_split(half, 2, 1)]
 
 
 def _least_unusual(scores: np.ndarray, groups: np.ndarray, length: int) -> np.ndarray:
@@ -192,13 +194,7 @@ def _by_place(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _growth(maps: list[np.ndarray]) -> float:
     """How peaks rise with the log of the area, from those of whole maps and of their quarters."""
-    rises = [
-        whole.max() - x.max()
-        for whole in maps
-        for half in np.array_split(whole, 2)
-        for x in np.array_split(half, 2, 1)
-        if np.ma.count(x)
-    ]
+    rises = [whole.max() - x.max() for whole in maps for x in _quarters(whole) if np.ma.count(x)]
     # The quarters of a small map are too alike. Gumbel's law gives the same scale from the peaks.
     low, high = np.quantile([whole.max() for whole in maps], [0.25, 0.75])
     return float(max(np.median(rises) / np.log(4), min((high - low) / 1.57, 0.6)))
