@@ -52,8 +52,9 @@ def plan(
     """
     random, side, groups = generator(key), crops.side_for(images), []
     rounds = 1 if decider else 3
+    _, firsts, places = np.unique(copies, return_index=True, return_inverse=True)
     for label in range(labels.max() + 1):
-        members = sorted(np.flatnonzero(labels == label).tolist(), key=copies.__getitem__)
+        members = sorted(np.flatnonzero(labels == label).tolist(), key=firsts[places].__getitem__)
         both = (
             _at_least_two([x for n in members for x in crops.cut(own[n], side)], label)
             for own in (noisy, images)
